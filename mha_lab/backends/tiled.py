@@ -2,6 +2,7 @@
 
 Chapter 9 builds the plain version, with the same names. This one adds masks, shared
 key/value heads and a backward pass, and works in place to stay in the CPU's cache.
+On a CPU it first tries to do without the running max: see shortcut.py.
 
 A tile's axes are N (sequences × H_kv), R (the rows of a group's query heads) and C
 (keys). Scores, and with them `m` and the saved `lse`, are held multiplied by
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mha_lab import checks
+from mha_lab.backends import shortcut
 from mha_lab.backends.products import bmm_into
 from mha_lab.backends.workspace import Workspace, view_as_scores
 from mha_lab.masks import MaskRules, cut
@@ -45,40 +47,47 @@ def forward(
     """Return the output, each row's logsumexp, and the `fix` for its rounding."""
     out = work.buffer.new_empty(*q.shape[:3], v.shape[3])  # [B,H,T,d_v]
     out[:, :, : work.plan.first_row] = 0  # no tile will write these rows
-    row_max, row_sum = work.zeros(2, *q.shape[:3], 1)  # [B,H,T,1] each
-    # The running max starts at the lowest finite number: from -inf, a row with no key
-    # so far would compute -inf - (-inf), which is NaN.
-    lowest = out.new_full((), torch.finfo(out.dtype).min)
+    row_m, row_l = work.zeros(2, *q.shape[:3], 1)  # [B,H,T,1] each
+    # Only a row with no key has l = 0. Dividing by this instead gives it 0, not NaN.
+    tiny = torch.finfo(out.dtype).tiny
+    hopeful = shortcut.worth_trying(work)
 
     for batch, rows in work.plan.query_tiles():
-        q_tile = work.load(q, batch, rows)  # [N,R,d_h]
-        m = lowest
+        tile = q, k, v, work, batch, rows
+        sums = shortcut.sums_without_max(*tile) if hopeful else None
+        if sums is None:
+            hopeful = False  # later tiles would probably fail too
+            sums = online_softmax(*tile)
+        m, l, acc = (work.by_head(x, rows) for x in sums)
+        row_m[batch, :, rows], row_l[batch, :, rows] = m, l
+        torch.div(acc, l.clamp(min=tiny), out=out[batch, :, rows])
 
-        for n, cols in enumerate(work.plan.key_tiles(rows)):
-            k_tile, v_tile = work.load(k, batch, cols), work.load(v, batch, cols)
-            scores = work.scores(q_tile, k_tile, batch, rows, cols)  # [N,R,C]
-            m_new = torch.maximum(m, scores.amax(dim=-1, keepdim=True))  # [N,R,1]
-            p = work.exp_(scores.sub_(m_new))
-            # l is the running sum of p, and acc that of p · value.
-            if n == 0:  # nothing to rescale yet
-                l, acc = p.sum(dim=-1, keepdim=True), p.bmm(v_tile)  # acc: [N,R,d_v]
-            else:
-                alpha = work.exp_(m.sub_(m_new))  # restates old sums against m_new
-                l = p.sum(dim=-1, keepdim=True).addcmul_(alpha, l)  # += alpha * l
-                bmm_into(acc.mul_(alpha), p, v_tile, add=True)
-            m = m_new
-
-        m, l, acc = (work.by_head(x, rows) for x in (m, l, acc))
-        row_max[batch, :, rows], row_sum[batch, :, rows] = m, l
-        # A row's largest score adds exactly 1 to l, so the clamp touches only empty
-        # rows, where it turns 0/0 into 0.
-        torch.div(acc, l.clamp(min=1), out=out[batch, :, rows])
-
-    lse = row_max + row_sum.log() * work.unit
+    lse = row_m + row_l.log() * work.unit
     # The true weights are exp(score - lse) · fix, and fix is normally 1. But beside a
     # huge max, as from a bias of -1e9, log(l) is rounded away, and fix becomes 1/l.
-    fix = work.exp_(lse - row_max) / row_sum.clamp(min=1)
+    fix = work.exp_(lse - row_m) / row_l.clamp(min=tiny)
     return out, lse.squeeze(-1), fix
+
+
+def online_softmax(
+    q: Tensor, k: Tensor, v: Tensor, work: Workspace, batch: slice, rows: slice
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Walk one tile of queries past its keys, and return their m, l and acc."""
+    # The running max starts at the lowest finite number: from -inf, a row with no key
+    # so far would compute -inf - (-inf), which is NaN.
+    m = work.buffer.new_full((), torch.finfo(work.dtype).min)
+    for n, (scores, v_tile) in enumerate(work.score_tiles(q, k, v, batch, rows)):
+        m_new = torch.maximum(m, scores.amax(dim=-1, keepdim=True))  # [N,R,1]
+        p = work.exp_(scores.sub_(m_new))  # [N,R,C]
+        # l is the running sum of p, and acc that of p · value.
+        if n == 0:  # nothing to rescale yet
+            l, acc = p.sum(dim=-1, keepdim=True), p.bmm(v_tile)  # acc: [N,R,d_v]
+        else:
+            alpha = work.exp_(m.sub_(m_new))  # restates old sums against m_new
+            l = p.sum(dim=-1, keepdim=True).addcmul_(alpha, l)  # += alpha * l
+            bmm_into(acc.mul_(alpha), p, v_tile, add=True)
+        m = m_new
+    return m, l, acc
 
 
 def backward(

@@ -7,6 +7,7 @@ the tile's keys.
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -42,9 +43,9 @@ class Workspace:
 
     def load(self, x: Tensor, batch: slice, tokens: slice) -> Tensor:
         """[B,H,T,d] → [N,R,d], or [B,H_kv,S,d] → [N,C,d], in the score dtype."""
-        if self.plan.n_batch == 1 and x.shape[1] == self.H_kv:
-            # Nothing to merge. In the inner loop, even a needless reshape shows.
-            return x[batch.start, :, tokens].to(self.dtype)
+        if self.plan.n_batch == 1 and x.shape[1] == self.H_kv and x.dtype == self.dtype:
+            # Nothing to merge or convert. In the inner loop, even needless calls show.
+            return x[batch.start, :, tokens]
         tile = x[batch, :, tokens].to(self.dtype)
         b, heads, n, d = tile.shape
         return tile.reshape(b * self.H_kv, heads // self.H_kv * n, d)
@@ -61,6 +62,18 @@ class Workspace:
     def exp_(self, x: Tensor) -> Tensor:
         """e to the power of a difference of scores, in place."""
         return (x if self.bias is None else x.mul_(LOG2_E)).exp2_()
+
+    def score_tiles(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: slice, rows: slice
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The scores [N,R,C] and values [N,C,d_v] that a tile of queries meets.
+
+        Each tile of scores overwrites the last.
+        """
+        q_tile = self.load(q, batch, rows)  # [N,R,d_h]
+        for cols in self.plan.key_tiles(rows):
+            k_tile, v_tile = self.load(k, batch, cols), self.load(v, batch, cols)
+            yield self.scores(q_tile, k_tile, batch, rows, cols), v_tile
 
     def scores(
         self, q_tile: Tensor, k_tile: Tensor, batch: slice, rows: slice, cols: slice

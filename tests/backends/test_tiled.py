@@ -9,6 +9,7 @@ from tests.backends.harness import assert_matches_reference, random_qkv
 
 UNSHRUNK = {  # B, H, H_kv, T, S, and the options
     "square tiles": (1, 8, 8, 600, 600, {"causal": True}),
+    "enough of them for the shortcut": (1, 8, 8, 1030, 1030, {"causal": True}),
     "one head, so wide tiles": (1, 1, 1, 300, 2200, {}),
     "several sequences in a tile": (5, 4, 2, 200, 200, {"causal": True}),
     "a window": (1, 8, 2, 700, 700, {"causal": True, "window": 256}),
