@@ -43,7 +43,7 @@ def sums_without_max(
 
 
 def _in_range(l: Tensor, acc: Tensor) -> bool:
-    """In float32: is every row's logsumexp between -15 and 72, and acc finite?"""
+    """In float32: is every row's logsumexp between about -16 and 73, and acc finite?"""
     limits = torch.finfo(l.dtype)
     smallest, largest = (x.item() for x in l.aminmax())
     # A term that underflowed was below 1e-38, which is nothing even when divided by
