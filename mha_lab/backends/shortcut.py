@@ -19,7 +19,7 @@ from mha_lab.backends.workspace import Workspace
 
 
 def worth_trying(work: Workspace) -> bool:
-    # A failed try wastes one tile of queries, so that must be a small part of the call.
+    # A failed try wastes one tile of queries: keep that to a quarter of a sequence.
     several_tiles = work.rules.T >= 4 * work.plan.n_rows
     # The check reads numbers in Python. That would stall a GPU, and a graph that is
     # being recorded has no numbers, or must serve other ones later.
@@ -43,13 +43,14 @@ def sums_without_max(
 
 
 def _in_range(l: Tensor, acc: Tensor) -> bool:
-    """In float32: is every row's logsumexp between about -16 and 73, and acc finite?"""
+    """Whether m = 0 lost nothing that matters. The figures below are float32's."""
     limits = torch.finfo(l.dtype)
     smallest, largest = (x.item() for x in l.aminmax())
-    # A term that underflowed was below 1e-38, which is nothing even when divided by
-    # eps. A row with no key fails too: its 0 looks like a sum that lost every term.
+    # What underflows, a p or a p · value, is below 1e-38. It would have been divided
+    # by l, so with l ≥ eps = 1e-7 it stood for a weight or an output below 1e-31.
+    # A row with no key fails too: its l = 0 looks like a sum that lost every term.
     no_underflow = smallest >= limits.eps
-    # An overflow leaves inf or NaN in its sum for good. l keeps some room to spare,
-    # because the caller computes it again from its rounded logarithm.
+    # An overflow leaves inf or NaN in its sum for good. l must stop short of the
+    # largest float, because `fix` in tiled.forward rebuilds it from a rounded log.
     no_overflow = largest <= limits.max * limits.eps and math.isfinite(acc.sum())
     return no_underflow and no_overflow
