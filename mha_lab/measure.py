@@ -1,6 +1,7 @@
-"""Time and memory, measured the same way in every chapter."""
+"""Time, memory and memory traffic, measured the same way in every chapter."""
 
 import functools
+import math
 import os
 import platform
 import statistics
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -17,6 +19,9 @@ from torch.profiler import ProfilerActivity, profile
 from mha_lab import attention, torch_internals
 
 CPU = torch.device("cpu")
+# Operations that do not read all of their first argument.
+LOOKUPS = {"embedding", "gather", "index", "index_select"}
+OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 def best_device(*, triton: bool = False) -> torch.device:
@@ -131,6 +136,52 @@ def peak_bytes(function: Callable[[], object], device: torch.device = CPU) -> in
     ) as recording:
         function()
     return max(accumulate(torch_internals.allocations(recording), initial=0))
+
+
+class Traffic(NamedTuple):
+    operations: int  # on a GPU, each launches at least one kernel
+    bytes: int
+
+
+def traffic(function: Callable[[], object]) -> Traffic:
+    """Count the PyTorch operations that a call runs, and the bytes that they move.
+
+    Each operation counts as reading its inputs once and writing its outputs once,
+    and a view as nothing. What a kernel rereads, or finds in a hardware cache, is
+    not seen. Unlike a timing, the count does not depend on the machine's load.
+    """
+    moved: list[int] = []
+
+    def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+        result = op(*args, **kwargs)
+        name = op.__name__.split(".")[0]
+        inputs = (x for key, x in kwargs.items() if key != "out")
+        read, written = _tensors(*args, *inputs), _tensors(result)
+        new = {id(x.untyped_storage()) for x in written}
+        new -= {id(x.untyped_storage()) for x in read}
+        if "empty" in name or not (new or name.endswith("_")):
+            return result  # an allocation or a view
+        if name in LOOKUPS:
+            read = [*written, *read[1:]]  # the entries that it returns, and the indices
+        elif name in OVERWRITES or name.startswith("new_") or name.endswith("_like"):
+            read = read[1:]
+        moved.append(sum(map(_stored_bytes, read + written)))
+        return result
+
+    with torch_internals.dispatch_mode(run):
+        function()
+    return Traffic(len(moved), sum(moved))
+
+
+def _tensors(*things: Any) -> list[torch.Tensor]:
+    groups = (x if isinstance(x, list | tuple) else [x] for x in things)
+    return [x for group in groups for x in group if isinstance(x, torch.Tensor)]
+
+
+def _stored_bytes(x: torch.Tensor) -> int:
+    """A broadcast axis has stride 0, and repeats the same bytes."""
+    sizes = (n for n, stride in zip(x.shape, x.stride(), strict=True) if stride)
+    return math.prod(sizes) * x.element_size()
 
 
 def _summary(error: Exception) -> str:
