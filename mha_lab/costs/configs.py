@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mha_lab import checks
+from mha_lab.costs.dialects import OLD_NAMES
 from mha_lab.costs.families import (
     CACHE_ONLY,
     FAMILIES,
@@ -25,15 +25,21 @@ from mha_lab.costs.settings import (
 
 # Where a model of several parts keeps the config of its language model.
 PARTS = ("text_config", "llm_config", "language_config")
-# A config that switches on one of these does something that we do not count.
+# A config that switches on one of these does something that we never count.
 REFUSED = {
     "is_encoder_decoder": "an encoder-decoder",
     "add_cross_attention": "cross-attention",
     "use_bidirectional_attention": "attention that is not causal",
-    "attention_chunk_size": "chunked attention",
-    "per_layer_config": "layers of different sizes",
-    "pruned_heads": "layers of different sizes",
-    "index_topk": "sparse attention",
+    "pruned_heads": "attention with some heads removed",
+    # DeepSeek-V4's, in its own files and as transformers restates them.
+    "compress_ratios": "a cache that compresses several tokens into one entry",
+    "compress_rates": "a cache that compresses several tokens into one entry",
+}
+# Only these families' dialects read these keys. Another might mean something else.
+READ_ONLY_IN = {
+    "attention_chunk_size": "Llama 4",
+    "per_layer_config": "Gemma 4, and only if its global layers are all alike",
+    "index_topk": "DeepSeek-V3.2 and GLM-5",
 }
 # With no model_type to say what the rest would mean, these are all that may appear.
 PLAIN = {"num_hidden_layers", "hidden_size", "num_attention_heads", "head_dim"}
@@ -49,10 +55,18 @@ def read_config(given: Settings) -> Model:
             if (value := config.pop(other, None)) is not None:
                 config[key] = value
     name, family = _family(config)
+    kinds = listed(config, "layer_types", str)
+    config["layer_types"] = [OLD_NAMES.get(kind, kind) for kind in kinds]
     config = {**family.defaults, **config}
     if family.restate:
         config |= family.restate(config)
     _refuse_features(config)
+    for key, families in READ_ONLY_IN.items():
+        if config.get(key):
+            raise ValueError(
+                f"Cannot count {key} in model_type {name!r}. It is counted in "
+                f"{families}. {BY_HAND}"
+            )
 
     sizes = _latent(config) if family.latent else _heads(config, name)
     sizes["num_layers"] = size(config, "num_hidden_layers")
@@ -75,6 +89,11 @@ def _language_model(given: Settings) -> tuple[dict[str, Any], bool]:
         if inner := nested(given, key):
             _refuse_features({"is_encoder_decoder": given.get("is_encoder_decoder")})
             name = inner.get("model_type") or f"{given.get('model_type')}_text"
+            if not (inner.get("model_type") or name in FAMILIES | CACHE_ONLY):
+                raise ValueError(
+                    f"The config's {key} has no model_type, which says what its sizes "
+                    "mean. Add it, or load the config with transformers.AutoConfig."
+                )
             config = {**NESTED_DEFAULTS.get(name, {}), **inner, "model_type": name}
             if given.get("model_type") == "paligemma":  # only its prompt looks ahead
                 config["use_bidirectional_attention"] = None
@@ -128,7 +147,12 @@ def _heads(config: Settings, name: str | None) -> dict[str, Any]:
         H_kv = size(config, key, default=H)
     if config.get("head_dim") is not None:
         return {"num_kv_heads": H_kv, "d_h": size(config, "head_dim")}
-    d_h = checks.head_dim(size(config, "hidden_size"), H)
+    d_h, left_over = divmod(size(config, "hidden_size"), H)
+    if left_over:
+        raise ValueError(
+            f"The config gives no head_dim, and num_attention_heads={H} does not "
+            f"divide hidden_size={config['hidden_size']}. Add head_dim."
+        )
     return {"num_kv_heads": H_kv, "d_h": d_h}
 
 

@@ -1,8 +1,11 @@
 """Families with keys of their own. Each function restates them in the usual keys."""
 
-from mha_lab.costs.settings import Settings, count, flag, listed, nested, size
+from mha_lab.costs.settings import Settings, count, flag, lacks, listed, nested, size
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+INDEXED = "indexed_attention"
+# Files keep the names that they were saved with, and transformers renames on loading.
+OLD_NAMES = {"attention": FULL, "mamba": LINEAR, "deepseek_sparse_attention": INDEXED}
 
 
 def qwen3_next(config: Settings) -> Settings:
@@ -48,9 +51,11 @@ def nemotron_h(config: Settings) -> Settings:
     letters = {"M": LINEAR, "*": FULL, "-": "mlp", "E": "moe"}
     pattern = config.get("hybrid_override_pattern") or ""
     kinds = listed(config, "layer_types", str) or [letters.get(x, x) for x in pattern]
+    if not kinds:
+        raise lacks("layer_types")
     return {
         "layer_types": kinds,
-        "num_hidden_layers": len(kinds) or config.get("num_hidden_layers"),
+        "num_hidden_layers": len(kinds),
         "mamba_d_ssm": size(config, "mamba_num_heads") * size(config, "mamba_head_dim"),
         "mamba_d_state": size(config, "ssm_state_size"),
         "mamba_n_groups": config.get("mamba_n_groups") or size(config, "n_groups"),
@@ -107,7 +112,7 @@ def sparse(config: Settings) -> Settings:
         indexers = sum(max(i - first + 1, 0) % step == 0 for i in _each(config))
     kinds = listed(config, "layer_types", str)
     return {
-        "layer_types": [FULL if x == "indexed_attention" else x for x in kinds],
+        "layer_types": [FULL if x == INDEXED else x for x in kinds],
         "index_dim": indexers * size(config, "index_head_dim"),
         "index_topk": None,
     }
@@ -117,18 +122,13 @@ def mpt(config: Settings) -> Settings:
     """MPT, and DBRX after it."""
     inner = nested(config, "attn_config")
     multi_query = inner.get("attn_type") == "multiquery_attention"
-    return {
-        "hidden_size": size(config, "d_model"),
-        "num_key_value_heads": 1 if multi_query else inner.get("kv_n_heads"),
-    }
+    return {"num_key_value_heads": 1 if multi_query else inner.get("kv_n_heads")}
 
 
 def gpt_neo(config: Settings) -> Settings:
     kinds = listed(config, "attention_layers", str)
     return {
         **_layers(config, [kind == "global" for kind in kinds], SLIDING),
-        "num_hidden_layers": size(config, "num_layers"),
-        "num_attention_heads": size(config, "num_heads"),
         "sliding_window": size(config, "window_size"),
     }
 

@@ -164,22 +164,27 @@ _CACHES = {
     "mpt": Family(restate=dialects.mpt),
     "dbrx": Family(restate=dialects.mpt, needs=("attn_config",)),
     "apertus arcee bitnet cohere ernie4_5_moe exaone flex_olmo granitemoe nanochat "
-    "nemotron olmo olmoe phi phi4_multimodal stablelm glm4v_text glm4v_moe_text "
+    "nemotron olmo olmoe phi stablelm glm4_moe glm4v_text glm4v_moe_text "
     "qwen3_vl_moe_text": Family(needs=(_KV,)),
-    "ernie4_5 glm glm4 glm4_moe helium internlm3 hunyuan_v1_dense hunyuan_v1_moe hy_v3 "
+    "ernie4_5 glm glm4 helium internlm3 hunyuan_v1_dense hunyuan_v1_moe hy_v3 "
     "minimax_m2 molmo2_text qwen3_vl_text sarvam_moe seed_oss solar_open": Family(
         needs=(_KV, _D_H)
     ),
     # With a window in some layers or all.
-    "phimoe": Family(slides=_every_layer, needs=(_KV,)),
-    "qwen2_moe qwen2_vl_text qwen2_5_vl_text smollm3": Family(
-        defaults=_QWEN, needs=(_KV,)
+    "phimoe phi4_multimodal": Family(slides=_every_layer, needs=(_KV,)),
+    "qwen2_moe smollm3": Family(defaults=_QWEN, needs=(_KV,)),
+    "qwen2_vl_text qwen2_5_vl_text": Family(
+        slides=_late_layers, defaults=_QWEN | {"max_window_layers": 80}, needs=(_KV,)
     ),
-    "cohere2 olmo3": Family(**_THREE_IN_FOUR, needs=(_KV, _WINDOW)),
+    "cohere2 exaone4 exaone_moe olmo3": Family(**_THREE_IN_FOUR, needs=(_KV, _WINDOW)),
     "gpt_neo": Family(restate=dialects.gpt_neo, needs=("attention_layers",)),
-    "exaone4 exaone_moe granite_swa": Family(needs=(_KV, _WINDOW)),
-    "afmoe cohere2_moe cwm gemma3n_text mellum ministral ministral3 "
-    "muse_glimmer_text vaultgemma": Family(needs=(_KV, _D_H, _WINDOW)),
+    "granite_swa": Family(needs=(_KV, _WINDOW)),
+    "ministral ministral3": Family(slides=_every_layer, needs=(_KV, _D_H, _WINDOW)),
+    "vaultgemma": Family(slides=_even_layers, needs=(_KV, _D_H, _WINDOW)),
+    "afmoe cohere2_moe cwm mellum muse_glimmer_text": Family(
+        needs=(_KV, _D_H, _WINDOW)
+    ),
+    "gemma3n_text": Family(needs=(_KV, _D_H, _WINDOW, "num_kv_shared_layers")),
     "gemma4_text gemma4_unified_text": Family(
         restate=dialects.gemma4, needs=(_KV, _D_H, _WINDOW)
     ),

@@ -7,9 +7,9 @@ from mha_lab.costs.dialects import FULL, LINEAR, SLIDING
 from mha_lab.costs.families import Family
 from mha_lab.costs.settings import Settings, count, flag, lacks, listed, size
 
-GLOBAL = {FULL, "attention", "hybrid"}
+GLOBAL = {FULL, "hybrid"}
 LOCAL = {SLIDING, "chunked_attention"}
-STATEFUL = {LINEAR, "mamba", "conv", "hybrid"}
+STATEFUL = {LINEAR, "conv", "hybrid"}
 STATELESS = {"mlp", "moe"}
 
 
@@ -63,7 +63,8 @@ def _kinds(config: Settings, family: Family, window_is_on: bool) -> list[str]:
         return [FULL] * layers
     if family.slides is None:
         raise ValueError(
-            "The config has a sliding_window, but does not say which layers use it. "
-            "Add layer_types, or set sliding_window to None."
+            "The config has a sliding_window, and no layer_types to say which layers "
+            "use it. Add that list, which transformers.AutoConfig may fill in. If no "
+            "layer has a window, set sliding_window to None."
         )
     return [SLIDING if family.slides(config, i) else FULL for i in range(layers)]

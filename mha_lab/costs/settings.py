@@ -9,9 +9,9 @@ Settings = Mapping[str, Any]
 
 # Other names for the same thing.
 ALIASES = {
-    "num_hidden_layers": ("n_layer", "n_layers"),
-    "hidden_size": ("n_embd", "n_embed"),
-    "num_attention_heads": ("n_head", "n_heads"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
     "intermediate_size": ("n_inner", "ffn_hidden_size"),
     "max_position_embeddings": ("n_positions", "max_seq_len"),
     "num_local_experts": ("num_experts", "n_routed_experts"),
@@ -52,8 +52,8 @@ def nested(config: Settings, key: str) -> Settings:
 
 def lacks(key: str) -> ValueError:
     return ValueError(
-        f"The config gives no {' or '.join([key, *ALIASES.get(key, ())])}. Add it, or "
-        "load the config with transformers.AutoConfig, which fills in defaults."
+        f"The config gives no {' or '.join([key, *ALIASES.get(key, ())])}. Add it. "
+        "For a raw config.json, transformers.AutoConfig may fill in a default."
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -217,7 +218,7 @@ OWN_KEYS = {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8},
     },
     "deepseek_v32": SPARSE,
-    "exaone4": LOCAL,
+    "exaone4": {"sliding_window_pattern": 3},
     "exaone_moe": LOCAL,
     "falcon_h1": MAMBA2 | {"mamba_d_ssm": 24},
     "gemma3n_text": SHARING,
@@ -226,7 +227,9 @@ OWN_KEYS = {
     "glm4_moe_lite": LATENT,
     "glm4v_moe_text": mrope(1, 1, 0),
     "glm4v_text": mrope(1, 1, 2),
-    "glm_moe_dsa": SPARSE | {"index_topk_freq": 2},
+    "glm_moe_dsa": SPARSE
+    | {"index_topk_freq": 2}
+    | kinds(*["deepseek_sparse_attention"] * 3),
     # transformers keeps every token in GPT-Neo's local layers, so stay in the window.
     "gpt_neo": {"num_layers": 3, "num_heads": 8, "window_size": 9}
     | {"attention_types": [[["global", "local", "local"], 1]]}
@@ -250,7 +253,6 @@ OWN_KEYS = {
     "minicpm3": LATENT,
     "minimax": HYBRID,
     "ministral": LOCAL,
-    "ministral3": {"sliding_window": None},  # it has no layer_types, so one is refused
     "mistral4": LATENT,
     "mpt": {"d_model": 64},
     "nemotron_h": {"num_hidden_layers": 4, "hybrid_override_pattern": "M*-M"}
@@ -258,11 +260,12 @@ OWN_KEYS = {
     | {"n_groups": 2, "conv_kernel": 3, "chunk_size": 8},
     "olmo3": {"num_hidden_layers": 4},
     "olmo_hybrid": DELTA_NET | HYBRID,
+    "phi4_multimodal": WINDOW,
     "qwen2_5_vl_text": mrope(1, 1, 2),
-    "qwen2_vl_text": mrope(1, 1, 2),
+    "qwen2_vl_text": mrope(1, 1, 2) | QWEN_WINDOW,
     "qwen3_5_moe_text": DELTA_NET | {"full_attention_interval": 3},
     "qwen3_5_text": DELTA_NET | HYBRID,
-    "vaultgemma": LOCAL,
+    "vaultgemma": {},
     "youtu": LATENT,
 }
 
@@ -285,6 +288,65 @@ def test_other_families_give_their_cache_and_refuse_the_rest(family):
         assert_same_cache(costs.describe(form), out.cache, B=1, S=6)
     with pytest.raises(ValueError, match=f"Only the cache .* '{family}'"):
         costs.decode(config, 3)
+
+
+def cache_sizes(config):
+    return [costs.kv_bytes(config, S) for S in (1, 10**6)]
+
+
+def other_spellings(config):
+    """Yield a key, and the config's file with that key left out or under an alias."""
+    file = config.to_dict()
+    aliases = config.attribute_map | {b: a for a, b in config.attribute_map.items()}
+    for key in filter(re.compile("head|layer|window|_size$|d_model").search, file):
+        rest = {name: value for name, value in file.items() if name != key}
+        yield key, rest
+        if key in aliases:
+            yield key, rest | {aliases[key]: file[key]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", CACHE_ONLY)
+def test_a_raw_file_gives_the_cache_of_the_loaded_config_or_is_refused(family):
+    needs = {"lfm2_moe": {"layer_types": ["conv", FULL] * 16}}
+    needs |= dict.fromkeys(["glm4_moe", "glm4v_moe_text"], {"head_dim": 128})
+    config = make_config(family, **needs.get(family, {}))
+    for key, file in other_spellings(config):
+        try:
+            ours = cache_sizes(file)
+        except ValueError as refusal:
+            assert key in str(refusal)
+        else:
+            loaded = type(config).from_dict(copy.deepcopy(file))
+            assert ours == cache_sizes(loaded), key
+
+
+@pytest.mark.slow
+def test_old_names_of_layers_and_sizes_are_read():
+    for family in ("glm_moe_dsa", "deepseek_v32"):
+        config = make_config(family)
+        old = kinds(*["deepseek_sparse_attention"] * config.num_hidden_layers)
+        assert cache_sizes(config.to_dict() | old) == cache_sizes(config)
+    llama = CONFIGS["llama-3-8b"]
+    assert costs.describe(llama | kinds(*["attention"] * 32)) == costs.describe(llama)
+    exaone = {"model_type": "exaone", "num_layers": 30, "hidden_size": 2560}
+    exaone |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    assert costs.kv_bytes_per_token(exaone) == 30 * 2 * 8 * 80 * 2
+
+
+def test_a_refusal_does_not_blame_a_feature_that_is_counted():
+    v4 = {"model_type": "deepseek_v4", "index_topk": 512, "compress_ratios": [128, 4]}
+    with pytest.raises(ValueError, match="compresses several tokens"):
+        costs.describe(v4)
+    for key in ("index_topk", "attention_chunk_size", "per_layer_config"):
+        with pytest.raises(ValueError, match="'unheard_of': it is not among"):
+            costs.describe({"model_type": "unheard_of", key: 8})
+
+
+@pytest.mark.slow
+def test_deepseek_v4_is_refused_for_the_same_reason_once_loaded():
+    with pytest.raises(ValueError, match="compresses several tokens"):
+        costs.describe(make_config("deepseek_v4"))
 
 
 def test_a_nested_config_gives_its_language_models_cache():
@@ -359,6 +421,8 @@ def test_plain_sizes_need_no_model_type():
         ({"model_type": "bert"}, "'bert'"),
         ({"model_type": None, "kv_channels": 8}, "kv_channels"),
         ({"text_config": {"model_type": "clip_text_model"}}, "'clip_text_model'"),
+        ({"text_config": {"hidden_size": 64}}, "text_config has no model_type"),
+        ({"num_attention_heads": 24}, "Add head_dim"),
         ({"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
         ({"index_topk": 2048}, "index_topk"),
         ({"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
