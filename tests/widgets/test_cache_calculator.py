@@ -98,7 +98,8 @@ def test_local_and_linear_layers_stop_growing(open_widget):
     about, menu = page.locator(".mha-about"), page.get_by_role("combobox", name="Model")
     assert "window 1,024 in 52 layers" in about.inner_text()
     menu.select_option("qwen3-next-80b")
-    assert "no KV cache in 36 layers" in about.inner_text()
+    assert "hybrid: no KV cache in 36 layers" in about.inner_text()
+    assert "KV cache and state" in page.locator(".mha-legend").inner_text()
     assert "24,576 bytes per token, plus a fixed state of 40.1 MB" in about.inner_text()
 
 

@@ -52,6 +52,15 @@ def test_each_model_shows_its_features_layers_and_cache(open_widget):
     page.get_by_role("button", name="Hybrid").click()
     assert kept(page) == [0, 0, 0, 8192] * 12
     assert cache(page) == costs.kv_bytes("qwen3-next-80b", 8192)
+    # 12 layers · 8,192 tokens · 2 KiB, and 36 · (32 · 128² + 8,192 · 4) · 2 bytes
+    assert cache(page) == (192 + 38.25) * 2**20
+    assert "a hybrid: 192 MiB of keys" in page.locator(".mha-total").inner_text()
+    assert "a fixed state, 38.3 MiB" in page.locator(".mha-key").inner_text()
+
+
+def test_latent_attention_is_not_credited_to_local_layers():
+    (model,) = ModelGallery({"V3": Design(sizes="deepseek-v3")}).models
+    assert model["all_global"] == model["cache"]
 
 
 def test_the_context_by_keyboard_on_a_phone(open_widget):

@@ -111,12 +111,15 @@ def _summarise(m: costs.Model) -> list[list[str | None]]:
         parts += [[f"latent {m.kv_latent} + RoPE key {m.d_rope}", "H_kv"]]
     else:
         parts += [[f"H_kv = {m.num_kv_heads}", "H_kv"], [f"d_h = {m.d_h}", "d_h"]]
+        if m.d_v not in (None, m.d_h):
+            parts += [[f"d_v = {m.d_v}", "d_v"]]
     if m.window:
         local = m.num_layers - m.global_layers - m.uncached_layers
         some = f" in {local} layers" if local < m.num_layers else ""
         parts += [[f"window {m.window:,}{some}", "S"]]
     if m.uncached_layers:
-        parts += [[f"no KV cache in {m.uncached_layers} layers", "S"]]
+        kind = "hybrid: " if m.state + m.conv_state else ""
+        parts += [[f"{kind}no KV cache in {m.uncached_layers} layers", "S"]]
     if m.num_experts:
         parts += [[f"{m.active_experts} of {m.num_experts} experts", None]]
     return parts

@@ -45,14 +45,14 @@ function growth({ per_token, past_window, state }, { cache_bits }) {
     state > 0 && [", plus a fixed state of ", bytes("state", state, size)]);
 }
 
-function memoryPanel({ weights, cache, memory, most, fits }, { context }) {
+function memoryPanel({ m, weights, cache, memory, most, fits }, { context }) {
   const percent = (n) => `${(100 * n) / Math.max(memory, weights + cache)}%`;
   const room = weights > memory ? "The weights alone are too big."
     : `There is room for ${whole(most)} ${most === 1 ? "sequence" : "sequences"} of ${whole(context)} tokens.`;
   return [
     html("div", { class: "mha-legend" },
       html("span", {}, swatch("weights"), "weights ", figure("weights", weights, size(weights))),
-      html("span", {}, swatch("cache"), "KV cache ", figure("cache", cache, size(cache))),
+      html("span", {}, swatch("cache"), m.state ? "KV cache and state " : "KV cache ", figure("cache", cache, size(cache))),
       html("span", {}, swatch("capacity"), "GPU memory ", figure("memory", memory, size(memory)))),
     html("div", { class: "mha-memory", "aria-hidden": true },
       html("span", { class: "mha-weights", style: `width:${percent(weights)}` }),

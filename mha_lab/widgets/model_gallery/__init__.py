@@ -1,7 +1,7 @@
 """Chapter 15's figure: pick a model, and see its features, layers and KV cache."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -67,13 +67,8 @@ class ModelGallery(BookWidget):
 def _describe(name: str, design: Design) -> dict[str, Any]:
     m = costs.describe(design.sizes)
     layers = _layers(name, design.pattern, m)
-    all_global = costs.Model(
-        num_layers=m.num_layers,
-        d_model=m.d_model,
-        num_heads=m.num_heads,
-        num_kv_heads=m.num_kv_heads,
-        d_h=m.d_h,
-        d_v=m.d_v,
+    all_global = replace(
+        m, global_layers=m.num_layers, uncached_layers=0, state=0, conv_state=0
     )
     window = f"local layers see {m.window:,} tokens" if "local" in layers else None
     return {
@@ -90,6 +85,7 @@ def _describe(name: str, design: Design) -> dict[str, Any]:
         "layers": layers,
         "window": m.window,
         "max_context": m.max_context,
+        "state": 2 * (m.state + m.conv_state),  # bytes, at 16 bits as the rest
         "cache": [costs.kv_bytes(m, S) for S in CONTEXTS],
         "all_global": [costs.kv_bytes(all_global, S) for S in CONTEXTS],
     }

@@ -11,14 +11,14 @@ function drawSteps({ heads, steps }) {
 }
 
 /** A bar for each layer, as tall as the share of the context that it caches. */
-function drawLayers({ layers, window }, context) {
+function drawLayers({ layers, window, state }, context) {
   const kept = { global: context, local: Math.min(window, context), linear: 0 };
   const bars = layers.map((kind) =>
     html("div", { style: `--c:${colour(KIND_COLOURS[kind])}` },
       html("div", { "data-kept": kept[kind], style: `height:${(100 * kept[kind]) / context}%` })));
   const key = [...new Set(layers)].map((kind) =>
     html("span", {}, axisLabel(KIND_COLOURS[kind], `${layers.filter((k) => k === kind).length} ${kind}`),
-      kind === "linear" ? ": a fixed-size state" : `: ${counted(kept[kind])}`));
+      kind === "linear" ? `: a fixed state, ${bytes(state)} in all` : `: ${counted(kept[kind])}`));
   return [
     html("p", {}, html("b", {}, "Tokens cached"), ` by each of ${layers.length} layers`),
     html("div", { class: "mha-layers", "aria-hidden": true }, bars),
@@ -72,6 +72,7 @@ function render({ model, el }) {
     steps.replaceChildren(...drawSteps(shown));
     pictures.replaceChildren(...drawLayers(shown, context), drawChart(shown, models, contexts, at));
     total.replaceChildren("Cache for one sequence, at 16 bits: ", html("b", { "data-bytes": size }, bytes(size)),
+      shown.state ? ` (a hybrid: ${bytes(size - shown.state)} of keys and values, plus the state)` : "",
       size === full ? "." : `, or ${fixed((100 * size) / full, 0)}% of the ${bytes(full)} that it would take with every layer global.`,
       context > (shown.max_context ?? Infinity) ? ` Its config stops at ${counted(shown.max_context)} tokens.` : "");
   });
