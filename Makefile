@@ -77,7 +77,7 @@ test-transformers: $(READY)
 	[ -d $(FOLDER) ] || $(BIN)/python -m pip install -q --no-compile --no-warn-conflicts --target $(FOLDER) transformers==$(OLD_TRANSFORMERS)
 	PYTHONPATH=$(FOLDER) $(BIN)/python -c "import transformers as t; assert t.__version__ == '$(OLD_TRANSFORMERS)'"
 	PYTHONPATH=$(FOLDER) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:huggingface_hub \
-	  -m "not slow" -k "not llama4_text-static" tests/test_pretrained.py
+	  -m "not slow" -k "not llama4_text-static" tests/pretrained
 
 # loadscope keeps each notebook's cells together, and in order.
 test-notebooks: $(READY)

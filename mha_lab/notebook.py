@@ -13,6 +13,7 @@ from IPython import get_ipython
 from IPython.display import HTML, Markdown, display
 from tqdm import tqdm
 
+from mha_lab import versions
 from mha_lab.palette import GREY
 from mha_lab.static import is_static
 
@@ -70,12 +71,15 @@ def progress(items: Iterable[Item], label: str) -> Iterable[Item]:
 def optional(name: str) -> Iterator[None]:
     """Run a block that needs a download or a library which the reader may lack.
 
-    If it fails for that reason, say so. Each later cell whose first line is
-    `# needs: <name>` then shows a note instead of running.
+    If it fails for that reason, or `name` is a library that is too old, say so. Each
+    later cell whose first line is `# needs: <name>` then shows a note and does not run.
     """
     _missing.discard(name)
     try:
-        yield
+        try:
+            yield
+        finally:  # an old release may fail in any way, here or only in a later cell
+            versions.refuse_old(name)
     except (ImportError, OSError) as error:
         _missing.add(name)
         note_left_out(f"The cells that need {name} were left out. {error}")

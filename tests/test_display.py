@@ -1,5 +1,9 @@
 """The helpers that chapters display and measure with."""
 
+import sys
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -7,7 +11,7 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from mha_lab import MultiHeadAttentionFromScratch, measure, notebook, plots
+from mha_lab import MultiHeadAttentionFromScratch, measure, notebook, plots, versions
 
 
 def test_peak_bytes_counts_what_is_alive_at_once():
@@ -72,3 +76,38 @@ def test_cells_that_need_something_missing_show_a_note(module, runs, title):
         )
     finally:
         InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("block", ["pass", "None.a_newer_name", "import no_such_one"])
+@pytest.mark.parametrize(
+    ("library", "found"), [("transformers", "4.57.6"), ("triton", "3.2.0+git1")]
+)
+def test_a_library_that_is_too_old_is_named_with_the_version_needed(
+    monkeypatch, library, found, block
+):
+    monkeypatch.setitem(sys.modules, library, SimpleNamespace(__version__=found))
+    monkeypatch.setattr(notebook, "_missing", set())
+    shell = InteractiveShell.instance()
+    try:
+        shell.user_ns["optional"] = notebook.optional
+        with capture_output() as shown:
+            shell.run_cell(f"with optional({library!r}):\n    {block}").raise_error()
+            shell.run_cell(f"# needs: {library}\n1 / 0").raise_error()
+        needed = f"{library} {versions.OLDEST[library]} or later, but {found} is"
+        assert needed in shown.outputs[0].data["text/html"]
+    finally:
+        InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("found", ["3.6.0", "3.10.0", "4.0.0rc1"])
+def test_with_a_new_enough_library_a_bug_is_not_hidden(monkeypatch, found):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=found))
+    with pytest.raises(ZeroDivisionError), notebook.optional("triton"):
+        print(1 / 0)
+
+
+def test_the_oldest_versions_are_those_of_the_extras():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"].values()
+    oldest = dict(extra.split(",")[0].split(">=") for (extra,) in extras)
+    assert oldest == versions.OLDEST

@@ -21,6 +21,7 @@ from transformers import (
 
 from mha_lab import backends, tracing
 from mha_lab.functional import attention, attention_weights
+from mha_lab.mask_input import read_mask
 
 PREFIX = "mha_lab_"
 
@@ -49,7 +50,6 @@ FEATURES = {
     "sinks": "a sink logit for each query",
     "indices": "sparse attention over selected keys",
     "block_indices": "sparse attention over selected tiles of keys",
-    "cu_seq_lens_q": "packing by cumulative lengths",
 }
 
 
@@ -61,6 +61,7 @@ class Rules:
     filled: int | None = None  # a static cache also returns its unused slots
     window: int | None = None
     key_mask: Tensor | None = None
+    chunk: int | None = None  # a token sees only its own chunk of its text
 
     ndim: ClassVar[int] = 4  # how transformers tells a finished mask from a [B,S] one
 
@@ -87,12 +88,14 @@ def describe_mask(
     if isinstance(attention_mask, Rules):  # generate() made it ahead of the pass
         return attention_mask
 
-    # A model withdraws its "skip" flags when it adds a pattern of its own, such as
-    # packed documents. `local_size` is a sliding window, unless the model has chunks.
+    # `local_size` is a sliding window, unless the model has chunks.
     chunked = local_size is not None and getattr(config, "attention_chunk_size", None)
+    window, chunk = (None, local_size) if chunked else (local_size, None)
     # A static cache counts its tokens in a tensor, which a graph cannot slice by.
     counted = not isinstance(q_offset, Tensor) or tracing.has_values(q_offset)
-    causal = allow_is_causal_skip and not chunked and counted
+    # A model withdraws its "skip" flags when it adds a pattern of its own. Chunks are
+    # run as packed texts, and so only with nothing cached.
+    causal = allow_is_causal_skip and counted and not (chunked and q_offset > 0)
     sees_all = allow_is_bidirectional_skip and local_size is None
     filled = int(q_offset + q_length - kv_offset) if causal else kv_length
     if (causal or sees_all) and filled <= kv_length:
@@ -101,7 +104,7 @@ def describe_mask(
             real = real[:, kv_offset : kv_offset + filled]  # [B,S]
             if tracing.has_values(real) and real.all():
                 real = None
-        return Rules(causal, filled if causal else None, local_size, real)
+        return Rules(causal, filled if causal else None, window, real, chunk)
 
     mask = masking_utils.sdpa_mask(
         q_length=q_length,
@@ -129,13 +132,14 @@ def attend(
     position_bias: Tensor | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,  # transformers' name for the sinks
+    text_starts: Tensor | None = None,  # bools [B,T], from the hook in packing.py
     *,
     backend: str,
     **extras: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output [B,T,H,d_v] and, on "naive", the weights [B,H,T,S]."""
     _refuse_unknown(module, extras)
-    T, S = query.shape[2], key.shape[2]
+    (B, H, T, _), S = query.shape, key.shape[2]
     mask, bias = attention_mask, position_bias
     if mask is None:
         # With no mask the layer says whether it is causal. More keys than queries then
@@ -148,22 +152,71 @@ def attend(
         key, value = key[:, :, : mask.filled], value[:, :, : mask.filled]
         bias = None if bias is None else bias[..., : mask.filled]
         options.update(causal=mask.causal, window=mask.window, key_mask=mask.key_mask)
-    elif (allowed := _as_bools(mask)) is not None:
-        options.update(mask=allowed)
+        if mask.chunk is not None:
+            text_starts = _chunk_starts(text_starts, mask.key_mask, mask.chunk, query)
     else:
-        bias = mask if bias is None else bias + mask
+        options.update(mask=allowed_by(mask))
+        if _adds_to_scores(mask):
+            bias = mask if bias is None else bias + mask
     options.update(score_bias=bias)
 
     # Under autocast, RoPE leaves q and k in float32 while v is in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    if text_starts is not None:
+        options |= _between_texts(text_starts.to(query.device), options, backend)
+    if "cu_seqlens" in options:  # which is for one row, so lay the rows end to end
+        query, key, value = (_one_row(x) for x in (query, key, value))
     out = attention(query, key, value, **options, dropout_p=dropout, backend=backend)
-    out = out.transpose(1, 2).contiguous()  # [B,T,H,d_v]
+    out = out.transpose(1, 2).reshape(B, T, H, -1).contiguous()  # [B,T,H,d_v]
     if backend != "naive":
         return out, None
     # GPT-2 does not tell us whether the caller wants the weights, so always give them.
     weights = attention_weights(query, key, **options)
     empty_slots = S - key.shape[2]
     return out, nn.functional.pad(weights, (0, empty_slots)) if empty_slots else weights
+
+
+def index_in_text(starts: Tensor) -> Tensor:
+    """From bools [B,T] at the texts' first tokens, each token's index in its text."""
+    slots = torch.arange(starts.shape[1], device=starts.device)
+    return slots - torch.where(starts, slots, 0).cummax(dim=1).values
+
+
+def _chunk_starts(
+    starts: Tensor | None, real: Tensor | None, chunk: int, query: Tensor
+) -> Tensor:
+    """Chunks are counted from each text's first token, and are then like texts."""
+    if starts is None:
+        if real is None:
+            real = torch.ones_like(query[:, 0, :, 0], dtype=torch.bool)  # [B,T]
+        starts = real & (real.cumsum(dim=1) == 1)
+    return index_in_text(starts) % chunk == 0
+
+
+def _between_texts(
+    starts: Tensor, options: dict[str, Any], backend: str
+) -> dict[str, Any]:
+    """The arguments of `attention` that hide each text from the others."""
+    B, T = starts.shape
+    mask, key_mask = options.get("mask"), options.get("key_mask")
+    # Rows cannot be laid end to end if anything is T×T: a mask, a bias or the weights.
+    square = mask is not None or options["score_bias"] is not None or backend == "naive"
+    if "cu_seqlens" in backends.BACKENDS[backend].LACKS or (B > 1 and square):
+        text = starts.cumsum(dim=1)  # [B,T]
+        same = text[:, None, :, None] == text[:, None, None, :]  # [B,1,T,T]
+        return {"mask": same if mask is None else same & mask}
+
+    starts = starts | (torch.arange(T, device=starts.device) == 0)  # left padding too
+    text = starts.flatten().cumsum(dim=0) - 1  # [B·T]
+    # A graph cannot count the texts, so it allows for the most. The rest are empty.
+    n = int(text[-1]) + 1 if tracing.has_values(text) else B * T
+    offsets = torch.searchsorted(text, torch.arange(n + 1, device=text.device))
+    key_mask = None if key_mask is None else key_mask.expand(B, T).reshape(1, B * T)
+    return {"cu_seqlens": offsets, "key_mask": key_mask}
+
+
+def _one_row(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).flatten(1, 2)[None]  # [B,H,T,d] → [1,H,B·T,d]
 
 
 @contextmanager
@@ -197,19 +250,29 @@ def _set_attention(model: Any, implementation: str) -> None:
             part.set_attn_implementation(implementation)
 
 
-def _as_bools(mask: Tensor) -> Tensor | None:
-    """A 4-D mask as bools, or None if it is additive and may do more than hide keys."""
-    if mask.dtype == torch.bool:
-        return mask
-    if mask.requires_grad or not (
-        mask.is_floating_point() and tracing.has_values(mask)
-    ):
-        return None
-    allowed, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
-    return allowed if (allowed | hidden).all() else None
+def allowed_by(mask: Tensor) -> Tensor:
+    """What a 4-D mask does not hide. An additive one hides with its dtype's lowest."""
+    if mask.is_floating_point():
+        return ~(mask <= torch.finfo(mask.dtype).min)  # so that a NaN is not hidden
+    return read_mask(mask, mask.shape, mask.device).expand_as(mask)
+
+
+def _adds_to_scores(mask: Tensor) -> bool:
+    """Whether a 4-D mask may do more than hide keys."""
+    if not mask.is_floating_point():
+        return False
+    if mask.requires_grad or not tracing.has_values(mask):
+        return True
+    return not ((mask == 0) | (mask <= torch.finfo(mask.dtype).min)).all()
 
 
 def _refuse_unknown(module: nn.Module, extras: dict[str, Any]) -> None:
+    if any(extras.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx")):
+        raise NotImplementedError(
+            f"{type(module).__name__} was given the bounds of packed texts, and only "
+            "the text layers of a model from mha_lab.pretrained.load() take those. "
+            "Load the model that way, or give each text a row of its own."
+        )
     used = [n for n, x in extras.items() if x is not None and n not in HARMLESS]
     # In transformers 5.15, DeepSeek-V4 adds keys that only a T×S mask would describe.
     if getattr(module, "compressor", None) is not None:

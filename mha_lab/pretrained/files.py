@@ -1,19 +1,76 @@
-"""Say which of a model's files is at fault, where transformers does not."""
+"""Read a model's files, and say which is at fault where transformers does not."""
 
 import json
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
+from huggingface_hub import errors, utils
 from safetensors import SafetensorError, safe_open
+from transformers.utils import logging
 
 from mha_lab import checks
+from mha_lab.static import is_static
 
+Loaded = TypeVar("Loaded")
 LFS_POINTER = b"version https://git-lfs"
+
+
+def fetch(source: object, read: Callable[[str, bool], Loaded]) -> Loaded:
+    """Call `read(name, local_files_only)`, using the network only if we must."""
+    name = _read_name(source)
+    if os.path.isdir(name):
+        with _no_weights_bar():
+            return read(name, True)
+    # An OSError here means that it was never downloaded, or only in part.
+    with suppress(OSError), _no_weights_bar():
+        return read(name, True)
+    with _no_weights_bar(), ExitStack() as stack:
+        if is_static():  # a bar would be frozen into the page
+            stack.enter_context(utils.disable_progress_bars())
+        return read(name, False)
+
+
+def _read_name(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            'Expected a Hub name such as "openai-community/gpt2" or a folder, '
+            f"got {type(source).__name__}."
+        )
+    name = os.path.expanduser(source)
+    if not name:
+        raise ValueError('The name is empty. Try "openai-community/gpt2".')
+    if os.path.isdir(name):
+        if not Path(name, "config.json").is_file():
+            raise FileNotFoundError(
+                f"The folder {name!r} has no config.json, so it holds no model. Pass "
+                "the folder that model.save_pretrained() wrote."
+            )
+        return name
+    if isinstance(source, str):
+        with suppress(errors.HFValidationError):
+            utils.validate_repo_id(name)
+            return name
+    raise FileNotFoundError(
+        f"There is no folder {name!r}, and it is not a Hub name such as "
+        '"openai-community/gpt2". Pass the folder that holds config.json.'
+    )
+
+
+@contextmanager
+def _no_weights_bar() -> Iterator[None]:
+    """Hide transformers' bar for reading weights, but not the Hub's for downloads."""
+    before = logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)
 
 
 def check_flags(config: Mapping[str, Any]) -> None:

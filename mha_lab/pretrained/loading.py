@@ -17,29 +17,32 @@ from transformers import (
 )
 
 from mha_lab import backends, tracing
-from mha_lab.pretrained import adapter, files, hub
+from mha_lab.pretrained import adapter, files, inputs, packing
+from mha_lab.pretrained.inputs import Arguments, Call
 from mha_lab.pretrained.recording import record
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-
+@torch.inference_mode(False)  # trying out packing takes a gradient
 def load(
     name_or_folder: str | os.PathLike[str], backend: str = "naive"
 ) -> tuple[Any, Any]:
     """Load a Hugging Face text model whose attention runs on one of our backends.
 
-    A model that is already on disk loads with no network. Any other is downloaded,
-    with a progress bar. No code from the model's repository is run.
+    A model that is already on disk loads with no network. Any other is downloaded by
+    `from_pretrained`, which retries when the Hub is busy and reads `HF_TOKEN`. No code
+    from the model's repository is run.
 
-    A decoder such as GPT-2 is ready for batches. Its tokenizer pads on the left, and
-    if you pass no `position_ids` they count from each row's first real token, so a
-    padded text gives the logits that it gives alone. Plain transformers does that
-    only inside `generate`.
+    **Padding.** A decoder's tokenizer pads on the left, and if you pass no
+    `position_ids` they count from each row's first real token. So a padded text gives
+    the logits that it gives alone, which plain transformers does only in `generate`.
 
-    By default, transformers lets texts that are packed into one row see each other,
-    even if their `position_ids` start again from 0, and so does this model. To keep
-    them apart, pass those `position_ids` with `use_cache=False` and no
-    `attention_mask`, or pass a `[B,1,T,T]` mask of your own.
+    **Packing.** Texts that share a row stay apart, and each gives the logits and
+    gradients that it gives alone. Pass a batch from `DataCollatorWithFlattening` as it
+    is: a text starts wherever `position_ids` stop rising, and at the collator's
+    offsets or `seq_idx`. A `[B,1,T,S]` mask of your own overrides the positions. A
+    packed call raises `ValueError` where the texts would mix: in a model that
+    carries state between tokens, such as Qwen3-Next, in going on from a cache, and on
+    transformers' own attention, unless that has no cache and no `attention_mask`.
 
     Args:
         name_or_folder: A Hub name such as `"openai-community/gpt2"`, or a folder
@@ -54,7 +57,7 @@ def load(
 
     Raises:
         OSError: There is no such model, one of its files is damaged, or it is not on
-            disk and the Hub is out of reach, which takes at most 8 seconds to find out.
+            disk and the Hub is out of reach. `HF_HUB_OFFLINE=1` skips the retries.
         TypeError: Its config has a flag saved as a string, such as `"false"`.
         NotImplementedError: The model needs something that this backend does not
             implement, such as sparse attention. The message names it.
@@ -62,11 +65,12 @@ def load(
     if backends.check_name(backend) == "triton":
         backends.triton.host()  # if Triton is missing, say so before the download
     with files.naming_damage(name_or_folder):
-        model, tokenizer = hub.fetch(name_or_folder, partial(_read, backend=backend))
+        model, tokenizer = files.fetch(name_or_folder, partial(_read, backend=backend))
     adapter.switch(model, adapter.PREFIX + backend)
     model.base_model.register_forward_pre_hook(_refuse_lost_weights, with_kwargs=True)
+    stack = _language_model(model)
+    packing.keep_texts_apart(model, stack)
     if _is_decoder(model.config):
-        stack = _language_model(model)
         stack.register_forward_pre_hook(_skip_left_padding, with_kwargs=True)
         tokenizer.padding_side = "left"
         if tokenizer.pad_token is None:
@@ -125,9 +129,17 @@ def _is_decoder(config: Any) -> bool:
 
 def _language_model(model: Any) -> Any:
     """The stack that reads text. A model around it may number an image's tokens."""
+    if model.config.is_encoder_decoder:
+        return model.base_model
     kind = type(model.config.get_text_config())
-    parts = (x for x in model.base_model.modules() if isinstance(x, PreTrainedModel))
-    return next((x for x in parts if type(x.config) is kind), model).base_model
+    parts = [x for x in model.modules() if isinstance(x, PreTrainedModel)]
+    stack = next((x for x in parts if type(x.config) is kind), model)
+    # Go to the innermost, since a head may skip the wrappers between, as OPT's does.
+    for part in stack.modules():
+        inside = isinstance(part, PreTrainedModel) and type(part.config) is kind
+        if inside and "input_ids" in inspect.signature(part.forward).parameters:
+            stack = part
+    return stack
 
 
 @torch.no_grad()
@@ -138,12 +150,12 @@ def _check_against_eager(model: Any, backend: str) -> None:
         raise NotImplementedError(
             f"{kind} reads {model.main_input_name}, but load() is for text models."
         )
-    inputs = {"input_ids": torch.arange(4, 8)[None]}
-    inputs["attention_mask"] = torch.tensor([[1, 1, 0, 1]])  # so that the mask matters
+    batch = {"input_ids": torch.arange(4, 8)[None]}
+    batch["attention_mask"] = torch.tensor([[1, 1, 0, 1]])  # so that the mask matters
     if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = inputs["input_ids"]
-    ours, records = record(model, model.base_model, **inputs)
-    theirs = model.base_model(**inputs)[0]
+        batch["decoder_input_ids"] = batch["input_ids"]
+    ours, records = record(model, model.base_model, **batch)
+    theirs = model.base_model(**batch)[0]
     if (ours[0] - theirs).norm() > 1e-3 * theirs.norm():
         raise NotImplementedError(
             f"{kind} gives other outputs on our attention than on its own, so it does "
@@ -167,21 +179,17 @@ def _refuse_lost_weights(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _skip_left_padding(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Call:
+def _skip_left_padding(stack: nn.Module, args: Any, kwargs: Arguments) -> Call | None:
     """Give each row's first real token position 0."""
-    names = list(inspect.signature(model.forward).parameters)
-    given = dict(zip(names, args, strict=False)) | kwargs
-    real = given.get("attention_mask")
-    unnumbered = "position_ids" in names and given.get("position_ids") is None
-    tokens = given.get("input_ids")
-    tokens = given.get("inputs_embeds") if tokens is None else tokens
+    given = inputs.by_name(stack, args, kwargs)
+    real, tokens = given.get("attention_mask"), inputs.tokens_in(given)
+    takes_positions = "position_ids" in inspect.signature(stack.forward).parameters
+    unnumbered = takes_positions and given.get("position_ids") is None
     if not (unnumbered and isinstance(real, Tensor) and real.ndim == 2):
-        return args, kwargs
+        return None
     if tokens is None or (tracing.has_values(real) and real[:, :1].all()):
-        return args, kwargs
+        return None
 
-    caches = [x for x in given.values() if isinstance(x, transformers.Cache)]
-    seen = caches[0].get_seq_length() if caches else 0
-    slots = seen + torch.arange(tokens.shape[1], device=tokens.device)  # [T]
+    slots = inputs.slots_of(tokens, inputs.cache_in(given))  # [T]
     padding = (real.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)  # [B,1]
     return (), given | {"position_ids": (slots - padding.to(slots)).clamp(min=0)}

@@ -2,104 +2,36 @@
 
 import copy
 import functools
-import hashlib
-import inspect
-import json
-import os
-import shutil
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, StaticCache
+from transformers import AutoModel, StaticCache
 
 from mha_lab import backends
 from mha_lab.backends import memory
-from mha_lab.pretrained import adapter, attention_maps, hub, load
+from mha_lab.pretrained import adapter, attention_maps, load
+from tests.pretrained.tiny import (
+    BACKENDS,
+    CACHE,
+    ENCODERS,
+    MODERN,
+    LargestTensor,
+    assert_as_eager,
+    eager,
+    generated_logits,
+    left_padding,
+    token_ids,
+)
 
 GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 BERT = "google-bert/bert-base-uncased"
 PROMPTS = ["The lamp was", "On stormy days he filled a"]
-BACKENDS = ["naive", "tiled", "sdpa", pytest.param("triton", marks=pytest.mark.slow)]
-
-SMALL = {
-    "vocab_size": 32,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.3,  # sharp heads, so that a wrong mask shows
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-GQA = {"num_key_value_heads": 1, "head_dim": 16}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-HYBRID = {
-    "num_hidden_layers": 4,
-    "layer_types": ["linear_attention", "full_attention"] * 2,
-}
-DELTA_NET = {f"linear_num_{x}_heads": 2 for x in ("key", "value")}
-DELTA_NET |= {f"linear_{x}_head_dim": 4 for x in ("key", "value")}
-SEQ2SEQ = {f"{x}coder_layers": 1 for x in ("en", "de")}
-SEQ2SEQ |= {f"{x}coder_attention_heads": 2 for x in ("en", "de")}
-SEQ2SEQ |= {f"{x}coder_ffn_dim": 8 for x in ("en", "de")}
-VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8}
-VISION |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 16}
-MROPE = {"rope_theta": 10.0, "partial_rotary_factor": 1.0, "mrope_section": [3, 3, 2]}
-TINY = {
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "llama": GQA,
-    "mistral": GQA | {"sliding_window": 3},
-    "gemma3_text": GQA
-    | {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-    "llama4_text": GQA
-    | {"attention_chunk_size": 3, "moe_layers": [], "intermediate_size_mlp": 32},
-    "gemma2": GQA
-    | {"sliding_window": 3, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
-    "qwen3": GQA,
-    "gpt_oss": GQA | EXPERTS | {"sliding_window": 3},
-    "minimax": GQA | EXPERTS | HYBRID,
-    "diffllama": {},
-    "qwen3_5": {
-        "text_config": SMALL | GQA | HYBRID | DELTA_NET | {"rope_parameters": MROPE},
-        "vision_config": VISION,
-        "image_token_id": 31,
-    },
-    "nllb-moe": SEQ2SEQ | {"num_experts": 2, "encoder_sparse_step": 1},
-    "bigbird_pegasus": SEQ2SEQ,
-    "deepseek_v4": {"n_routed_experts": 2, "num_experts_per_tok": 1, "o_groups": 2}
-    | {"moe_intermediate_size": 8, "q_lora_rank": 8, "o_lora_rank": 8},
-    "bloom": {},
-    "mamba": {},
-    "bert": {},
-    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-    "t5": {"d_ff": 32, "d_kv": 16, "num_decoder_layers": 2},
-}
-ENCODERS = ("bert", "modernbert", "t5")
-MODERN = ("gemma2", "gemma3_text", "qwen3", "gpt_oss")
-# Older releases of transformers call the cache past_key_values.
-ARGUMENTS = inspect.signature(transformers.LlamaModel.forward).parameters
-CACHE = "cache" if "cache" in ARGUMENTS else "past_key_values"
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -108,79 +40,6 @@ def real():
     cached = functools.cache(load)
     yield cached
     cached.cache_clear()
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    """The folder of a tiny random model, with a tokenizer for the words 0 to 31."""
-
-    @functools.cache
-    def save(family):
-        folder = tmp_path_factory.mktemp(family)
-        config = AutoConfig.for_model(family, **SMALL | TINY[family])
-        headless = family in ENCODERS or config.is_encoder_decoder
-        auto = AutoModel if headless else AutoModelForCausalLM
-        if family == "qwen3_5":
-            auto = transformers.AutoModelForImageTextToText
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            model = auto.from_config(config)
-        for name, weight in model.named_parameters():
-            if name.endswith("sinks"):  # large enough to matter, and unlike each other
-                weight.data = torch.tensor([2.0, 5.0])
-        model.save_pretrained(folder)
-        words = Tokenizer(models.WordLevel({str(i): i for i in range(32)}, "0"))
-        words.pre_tokenizer = pre_tokenizers.Whitespace()
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, eos_token="0"
-        )
-        tokenizer.save_pretrained(folder)
-        return folder
-
-    return save
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The keyword arguments of each call that a model makes to our attention."""
-    seen, attention = [], adapter.attention
-
-    def spy(q, k, v, **options):
-        seen.append(options | {"H": q.shape[1], "H_kv": k.shape[1]})
-        return attention(q, k, v, **options)
-
-    monkeypatch.setattr(adapter, "attention", spy)
-    return seen
-
-
-def eager(model):
-    return adapter.running_on(model, "eager")
-
-
-def assert_as_eager(model, run):
-    ours = run()
-    with eager(model):
-        assert_close(ours, run(), atol=1e-4, rtol=1e-4)
-
-
-def token_ids(B, T):
-    return torch.randint(1, 32, (B, T))
-
-
-def left_padding(pads, T):
-    return (torch.arange(T) >= torch.tensor(pads)[:, None]).long()  # [B,T]
-
-
-def generated_logits(model, ids, real_tokens, n=3, **options):
-    output = model.generate(
-        ids,
-        attention_mask=real_tokens,
-        max_new_tokens=n,
-        output_logits=True,
-        return_dict_in_generate=True,
-        **options,
-    )
-    return torch.stack(output.logits)
 
 
 # Published models
@@ -248,6 +107,18 @@ def test_gpt2_on_a_left_padded_batch_gives_the_logits_of_the_unpadded_text(real)
     slots = torch.arange(batch.input_ids.shape[1])[None]
     shifted = model(**batch, position_ids=slots).logits[0, -len(alone) :]
     assert (shifted - alone).abs().max() > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [GPT2, SMOLLM2])
+def test_real_models_keep_the_collators_texts_apart(real, name):
+    model, tokenizer = real(name)
+    texts = [tokenizer(prompt) for prompt in PROMPTS]
+    with eager(model):
+        alone = [model(torch.tensor([text.input_ids])).logits for text in texts]
+    packed = model(**transformers.DataCollatorWithFlattening()(texts)).logits
+    expected = torch.cat(alone, dim=1).log_softmax(-1)
+    assert_close(packed.log_softmax(-1), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
@@ -384,18 +255,6 @@ def test_any_padding_and_chunking_equals_the_text_alone(saved, family):
     holds()
 
 
-class LargestTensor(TorchDispatchMode):
-    """The most elements in the last two axes of any tensor that an operator makes."""
-
-    size = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.ndim > 1:
-            self.size = max(self.size, result.shape[-2:].numel())
-        return result
-
-
 @pytest.mark.parametrize("pad", [0, 5])
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "bert"])
 def test_a_long_prompt_on_tiled_builds_nothing_of_size_T_by_S(saved, family, pad):
@@ -410,19 +269,6 @@ def test_a_long_prompt_on_tiled_builds_nothing_of_size_T_by_S(saved, family, pad
     assert_close(got[:, pad:], expected[:, pad:], atol=1e-4, rtol=1e-4)
 
 
-def test_packed_documents_do_not_see_each_other(saved):
-    model, _ = load(saved("llama"), "tiled")
-    ids, positions = token_ids(1, 7), torch.tensor([[0, 1, 2, 0, 1, 2, 3]])
-    alone = model(ids[:, 3:]).logits
-    packed = model(ids, position_ids=positions, use_cache=False).logits
-    assert_close(packed[:, 3:], alone, atol=1e-4, rtol=1e-4)
-
-    # As load's docstring warns, they do by default, or with a mask of ones.
-    for options in ({}, {"use_cache": False, "attention_mask": torch.ones_like(ids)}):
-        packed = model(ids, position_ids=positions, **options).logits
-        assert (packed[:, 3:] - alone).abs().max() > 0.1
-
-
 @pytest.mark.parametrize("kind", ["bool", "hiding", "bias"])
 def test_a_callers_own_mask_replaces_the_causal_one(saved, calls, kind):
     model, _ = load(saved("llama"), "tiled")
@@ -435,6 +281,26 @@ def test_a_callers_own_mask_replaces_the_causal_one(saved, calls, kind):
     assert (calls[-1]["score_bias"] is not None) == (kind == "bias")  # triton has none
     with eager(model):
         assert_close(got, model(ids, attention_mask=added).logits, atol=1e-4, rtol=0)
+
+
+def test_a_4d_mask_of_ones_and_zeros_hides_keys(saved):
+    model, _ = load(saved("llama"), "tiled")
+    ids, allowed = token_ids(1, 6), torch.ones(1, 1, 6, 6, dtype=torch.long).tril()
+    assert_close(model(ids, attention_mask=allowed).logits, model(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["tiled", "sdpa"])
+def test_a_compiled_additive_mask_hides_as_in_eager_mode(saved, backend):
+    torch.compiler.reset()
+    model, _ = load(saved("llama"), backend)
+    ids, allowed = token_ids(1, 6), torch.ones(1, 1, 6, 6, dtype=torch.bool).tril()
+    allowed[..., :2] = False  # so two queries see nothing
+    added = torch.where(allowed, 0.0, torch.finfo().min)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    expected = model(ids, attention_mask=allowed).logits
+    got = compiled(ids, attention_mask=added).logits
+    assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -671,198 +537,3 @@ def test_maps_check_their_arguments(saved, monkeypatch):
     monkeypatch.setattr(memory, "total_memory", lambda device: 2**20)
     with pytest.raises(ValueError, match=r"\[2, 2, 200, 200\] would take"):
         attention_maps(model, tokenizer, "1 " * 200)
-
-
-# Where models come from
-
-COMMIT = "a" * 40
-
-
-class FakeHub(ThreadingHTTPServer):
-    """Serves one folder as the model `book/tiny`, on a loopback port."""
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.status = 0, 200
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        tree = [{"type": "file", "path": n, "size": 1, "oid": n} for n in files]
-        info = json.dumps({"id": "book/tiny", "sha": COMMIT}).encode()
-        api = "/api/models/book/tiny"
-        self.routes = {api: info}
-        for revision in ("main", COMMIT):
-            self.routes[f"{api}/revision/{revision}"] = info
-            self.routes[f"{api}/tree/{revision}"] = json.dumps(tree).encode()
-            for name, content in files.items():
-                self.routes[f"/book/tiny/resolve/{revision}/{name}"] = content
-        self.answering = threading.Event()
-        self.answering.set()
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def close(self):
-        self.answering.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """A client that gave up waiting has closed its socket."""
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests += 1
-        self.server.answering.wait()
-        path = self.path.partition("?")[0]
-        body = self.server.routes.get(path, b"")
-        found = path in self.server.routes
-        self.send_response(self.server.status if found else 404)
-        if not found:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *args):
-        pass
-
-
-@pytest.fixture
-def fake_hub(saved, tmp_path, monkeypatch):
-    """Point the Hub's client at a server of ours, with an empty download cache."""
-    server, constants = FakeHub(saved("gpt2")), huggingface_hub.constants
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it keeps an endpoint
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setenv("TQDM_POSITION", "-1")  # draw bars though stderr is no terminal
-    yield server
-    server.close()
-
-
-def test_a_download_shows_progress_and_then_loads_with_no_request(fake_hub, capsys):
-    first, _ = load("book/tiny")
-    assert "model.safetensors" in capsys.readouterr().err
-    fake_hub.requests = 0
-    again, tokenizer = load("book/tiny")
-    assert fake_hub.requests == 0 and capsys.readouterr().err == ""
-    assert_close(again.state_dict(), first.state_dict())
-    assert tokenizer.encode("3 1 4") == [3, 1, 4]
-
-
-def test_a_download_draws_no_bar_into_the_site(fake_hub, capsys, monkeypatch):
-    monkeypatch.setenv("MHA_LAB_STATIC", "1")
-    capsys.readouterr()
-    load("book/tiny")
-    assert fake_hub.requests and capsys.readouterr().err == ""
-
-
-@pytest.mark.parametrize("have", [[], ["model.safetensors"]])
-def test_an_interrupted_download_is_finished(fake_hub, have):
-    for file in ["config.json", *have]:
-        huggingface_hub.hf_hub_download("book/tiny", file)
-    assert load("book/tiny")[1].encode("3 1 4") == [3, 1, 4]
-
-
-@pytest.mark.parametrize("fault", ["closed", "silent", "failing"])
-def test_a_hub_out_of_reach_is_reported_without_retries(fake_hub, monkeypatch, fault):
-    if fault == "closed":
-        fake_hub.close()
-    elif fault == "silent":
-        monkeypatch.setattr(hub, "PATIENCE", 0.2)
-        fake_hub.answering.clear()
-    else:
-        fake_hub.status = 503
-    with pytest.raises(OSError, match="Cannot reach the Hugging Face Hub.*book/tiny"):
-        load("book/tiny")
-    assert fake_hub.requests <= 1
-
-
-def test_a_misspelt_name_is_not_blamed_on_the_network(fake_hub):
-    with pytest.raises(OSError, match="no such model.*spelling"):
-        load("book/tinny")
-
-
-def test_bad_arguments_fail_before_any_request(fake_hub, saved, tmp_path):
-    with pytest.raises(ValueError, match="backend must be one of"):
-        load("book/tiny", backend="flash")
-    with pytest.raises(TypeError, match="Hub name"):
-        load(None)
-    with pytest.raises(ValueError, match="empty"):
-        load("")
-    for missing in (tmp_path / "gone", "./not/here"):
-        with pytest.raises(FileNotFoundError, match="There is no folder"):
-            load(missing)
-    with pytest.raises(FileNotFoundError, match="no config.json"):
-        load(tmp_path)
-    assert fake_hub.requests == 0
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "bert", "t5"])
-def test_a_folder_with_no_tokenizer_says_so(saved, tmp_path, family):
-    for file in ("config.json", "model.safetensors"):
-        shutil.copy(saved(family) / file, tmp_path)
-    with pytest.raises(OSError, match="no usable tokenizer"):
-        load(tmp_path)
-
-
-POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
-
-
-@pytest.mark.parametrize("fault", ["cut short", "Git LFS pointer"])
-@pytest.mark.parametrize(
-    "name", ["model.safetensors", "pytorch_model.bin", "tokenizer.json", "config.json"]
-)
-def test_a_damaged_file_is_named(saved, tmp_path, name, fault):
-    shutil.copytree(saved("gpt2"), tmp_path, dirs_exist_ok=True)
-    file = tmp_path / name
-    if name == "pytorch_model.bin":
-        torch.save(load(tmp_path)[0].state_dict(), file)
-        (tmp_path / "model.safetensors").unlink()
-    whole = file.read_bytes()
-    file.write_bytes(whole[: len(whole) // 2] if fault == "cut short" else POINTER)
-    with pytest.raises(OSError, match=f"{name}' is (a )?{fault}"):
-        load(tmp_path)
-
-
-def test_a_damaged_download_is_named_and_deleting_it_helps(fake_hub, tmp_path):
-    load("book/tiny")
-    [file] = tmp_path.glob("*/snapshots/*/model.safetensors")
-    file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(OSError, match="model.safetensors' is cut short") as error:
-        load("book/tiny")
-    os.remove(str(error.value).split("Delete '")[1].split("'")[0])
-    load("book/tiny")
-
-
-@pytest.mark.parametrize("key", ["tie_word_embeddings", "is_causal"])
-def test_a_flag_saved_as_a_string_is_named(saved, tmp_path, key):
-    config = json.loads((saved("llama") / "config.json").read_text())
-    shutil.copytree(saved("llama"), tmp_path, dirs_exist_ok=True)
-    (tmp_path / "config.json").write_text(json.dumps(config | {key: "false"}))
-    with pytest.raises(TypeError, match=f"{key} must be True or False"):
-        load(tmp_path)
-
-
-@pytest.mark.slow
-def test_without_transformers_the_error_names_the_extra():
-    code = "import sys; sys.modules['transformers'] = None; import mha_lab.pretrained"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True)
-    assert b"ImportError" in result.stderr and b"`models`" in result.stderr
-
-
-@pytest.mark.slow
-def test_it_needs_no_ipython(saved):
-    code = (
-        "import sys; sys.modules['IPython'] = None; "
-        "from mha_lab.pretrained import load; load(sys.argv[1])"
-    )
-    subprocess.run([sys.executable, "-c", code, saved("gpt2")], check=True)
