@@ -26,6 +26,8 @@ jobs:
           path: ~/.cache/huggingface
           key: book-models
       - run: make book
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }} # optional
       - name: Refuse a site with cells left out
         run: |
           if grep -rl --include='*.html' 'class="mha mha-left-out"' _build/html; then
@@ -69,9 +71,26 @@ jobs:
           GH_TOKEN: ${{ github.token }}
         run: |
           gh auth setup-git
+          remote="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+          bot='github-actions[bot]'
           git init --quiet --initial-branch colab
+
+          # Ours is one commit, by the bot, with the subject below. Any other branch
+          # of that name holds someone's work.
+          old=$(git ls-remote "$remote" refs/heads/colab | awk '$2 == "refs/heads/colab" {print $1}')
+          if [ -n "$old" ]; then
+            git fetch --quiet --depth 2 "$remote" refs/heads/colab
+            found=$(git log -1 --format='parents=%P,%cn,%s' "$old")
+            if [[ "$found" != "parents=,$bot,Runnable notebooks for "* ]]; then
+              echo "::error::The branch colab has commits that this workflow did not" \
+                "make, so it was left alone, and the site's Colab buttons do not open" \
+                "this edition. Rename that branch or delete it, then run this job again."
+              exit 1
+            fi
+          fi
+
           git add .
-          git -c user.name='github-actions[bot]' \
-            -c user.email='github-actions[bot]@users.noreply.github.com' \
+          git -c user.name="$bot" -c user.email="$bot@users.noreply.github.com" \
             commit --quiet --message "Runnable notebooks for $GITHUB_SHA"
-          git push --force "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" colab
+          # The lease fails the push if the branch has changed since the check.
+          git push --force-with-lease="refs/heads/colab:$old" "$remote" HEAD:refs/heads/colab

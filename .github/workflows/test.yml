@@ -23,3 +23,5 @@ jobs:
           path: ~/.cache/huggingface
           key: test-models
       - run: bash .ci/run
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }} # optional

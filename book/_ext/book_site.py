@@ -1,4 +1,4 @@
-"""Sphinx glue: fresh outputs, static widgets, and no request to any other host."""
+"""Sphinx glue: fresh outputs, whole builds, and pages that ask no other host."""
 
 import hashlib
 import importlib.util
@@ -8,17 +8,22 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from sphinx.application import Sphinx
+from sphinx.application import ENV_PICKLE_FILENAME, Sphinx
 from sphinx.config import Config
 from sphinx.environment import BuildEnvironment
+from sphinx.util import logging
 
 ROOT = Path(__file__).resolve().parents[2]
+PATIENCE = 10.0  # seconds, for each of two tries to reach the Hub
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("config-inited", prepare_execution)
+    app.connect("config-inited", start_over_if_interrupted)
+    app.connect("env-before-read-docs", go_offline_without_network)
     app.connect("env-updated", drop_widget_manager)
     app.connect("build-finished", copy_mathjax)
+    app.connect("build-finished", note_finished, priority=1000)  # after all the others
     app.config.mathjax_path = "mathjax/tex-chtml.js"
     return {"parallel_read_safe": True}
 
@@ -44,6 +49,49 @@ def package_hash() -> str:
         if path.is_file() and "__pycache__" not in path.parts:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
+
+
+def finished_file(app: Sphinx) -> Path:
+    return Path(app.doctreedir, f"{Path(app.outdir).name}.finished")
+
+
+def start_over_if_interrupted(app: Sphinx, config: Config) -> None:
+    """Read and write every page again, unless the last build ran to its end.
+
+    Sphinx takes a page for done once its file is newer than its source. If all are, it
+    writes nothing, not even a missing index. The notebooks' outputs stay cached.
+    """
+    if not finished_file(app).exists():
+        Path(app.doctreedir, ENV_PICKLE_FILENAME).unlink(missing_ok=True)
+    finished_file(app).unlink(missing_ok=True)
+
+
+def note_finished(app: Sphinx, error: Exception | None) -> None:
+    if not error:
+        finished_file(app).touch()
+
+
+def go_offline_without_network(app: Sphinx, env: Any, pages: list[str]) -> None:
+    """With no network, each chapter that loads a model would retry for minutes.
+
+    Any answer counts as a network, a 429 too: `from_pretrained` deals with those.
+    """
+    from huggingface_hub import constants, get_session
+
+    if not pages or constants.HF_HUB_OFFLINE:
+        return
+    for _ in range(2):
+        try:
+            get_session().head(
+                constants.ENDPOINT, timeout=PATIENCE, follow_redirects=False
+            )
+            return
+        except Exception as error:  # the types vary with the Hub's HTTP client
+            reason = error
+    logging.getLogger(__name__).info(
+        f"No answer from {constants.ENDPOINT} ({reason}). Using only models on disk."
+    )
+    os.environ["HF_HUB_OFFLINE"] = "1"  # for the notebooks' kernels
 
 
 def drop_widget_manager(app: Sphinx, env: BuildEnvironment) -> None:

@@ -13,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from mha_lab.practice.cards import load_cards
 from tests.book.pages import BOOK, NOTEBOOKS, ROOT, SITE, cells
@@ -106,6 +107,76 @@ def test_the_workflows_actions_run_on_node_24():
     used = re.findall(r"uses: actions/(\S+)@v(\d+)", text)
     assert 0 < len(used) == text.count("uses:")
     assert not [name for name, major in used if int(major) < first[name]]
+
+
+def steps_of(workflow, job):
+    text = (ROOT / ".github/workflows" / workflow).read_text()
+    return yaml.safe_load(text)["jobs"][job]["steps"]
+
+
+@pytest.mark.parametrize(
+    ("workflow", "job", "command"),
+    [("publish.yml", "build", "make book"), ("test.yml", "test", "bash .ci/run")],
+)
+def test_the_steps_that_download_models_get_the_token(workflow, job, command):
+    (step,) = (x for x in steps_of(workflow, job) if x.get("run") == command)
+    assert step["env"]["HF_TOKEN"] == "${{ secrets.HF_TOKEN }}"
+
+
+BOT = "github-actions[bot]"
+OURS = (BOT, f"Runnable notebooks for {'a' * 40}")  # as every release has written it
+
+
+@pytest.mark.parametrize(
+    ("branch", "commits", "written"),
+    [
+        ("main", [("Me", "Work")], True),
+        ("my/colab", [("Me", "Work")], True),
+        ("colab", [OURS], True),
+        ("colab", [("Me", "Work")], False),
+        ("colab", [(BOT, "Another workflow's")], False),
+        ("colab", [("Me", OURS[1])], False),  # amended
+        ("colab", [OURS, ("Me", "Work")], False),
+        ("colab", [("Me", "Work"), OURS], False),
+    ],
+)
+def test_the_colab_branch_is_replaced_only_if_the_workflow_made_it(
+    tmp_path, branch, commits, written
+):
+    remote, earlier = tmp_path / "remote", tmp_path / "earlier"
+    git(tmp_path, "init", "-q", "--bare", remote)
+    git(tmp_path, "init", "-q", "-b", branch, earlier)
+    for name, subject in commits:
+        git(
+            earlier,
+            "-c",
+            f"user.name={name}",
+            "commit",
+            "-qm",
+            subject,
+            "--allow-empty",
+        )
+    git(earlier, "push", "-q", remote, branch)
+
+    script = "gh() { :; }\n" + steps_of("publish.yml", "colab")[-1]["run"]  # no login
+    env = {"GITHUB_SERVER_URL": tmp_path.as_uri(), "GITHUB_REPOSITORY": "remote"}
+    for edition in ("first", "second"):
+        (tmp_path / edition).mkdir()
+        (tmp_path / edition / f"{edition}.ipynb").touch()
+        run = subprocess.run(
+            ["bash", "-e", "-c", script],
+            cwd=tmp_path / edition,
+            env=env | {"PATH": os.environ["PATH"], "GITHUB_SHA": edition},
+            capture_output=True,
+            text=True,
+        )
+        if written:
+            assert run.returncode == 0, run.stderr
+            assert git(remote, "ls-tree", "--name-only", "colab") == f"{edition}.ipynb"
+        else:
+            assert run.returncode and "Rename that branch" in run.stdout
+    if not written or branch != "colab":
+        assert git(remote, "rev-parse", branch) == git(earlier, "rev-parse", "HEAD")
 
 
 def test_the_extras_ranges_end_at_releases_that_make_tests():
