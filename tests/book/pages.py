@@ -1,7 +1,9 @@
 """Where the book's sources and built pages are."""
 
+import ast
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 ROOT = Path(__file__).resolve().parents[2]
 BOOK = ROOT / "book"
@@ -25,3 +27,21 @@ def cells(name, kind):
 
 def prose(name):
     return "\n\n".join(cell.source for cell in cells(name, "markdown"))
+
+
+def definitions(name, *variables):
+    """A chapter's imports, functions, classes and `variables`, with nothing else run.
+
+    Cells that need a download are left out.
+    """
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
+    chapter = SimpleNamespace()
+    for cell in cells(name, "code"):
+        if cell.source.startswith("# needs: smollm2"):
+            continue
+        for node in ast.parse(cell.source).body:
+            targets = [x for t in getattr(node, "targets", []) for x in ast.walk(t)]
+            assigned = {x.id for x in targets if isinstance(x, ast.Name)}
+            if isinstance(node, kinds) or assigned & {*variables}:
+                exec(compile(ast.Module([node], []), name, "exec"), vars(chapter))
+    return chapter

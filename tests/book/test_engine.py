@@ -1,40 +1,57 @@
 """Chapter 17's own code, on more workloads than the chapter has time for."""
 
 import random
-import re
 from collections import Counter
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from tests.book.pages import cells
+from tests.book.pages import cells, definitions
 
 CHAPTER, VOCABULARY = "17_serving.ipynb", 11
 
 
 @pytest.fixture(scope="module")
 def chapter():
-    """The names from the cells that define things, and need no download."""
-    names = {}
-    wanted = r"^(import math|PAGE =|def |class |@|    from transformers)"
-    for cell in cells(CHAPTER, "code"):
-        skipped = re.search(r"needs: smollm2|plots|check\(", cell.source)
-        if re.search(wanted, cell.source, re.MULTILINE) and not skipped:
-            exec(cell.source, names)
-    return SimpleNamespace(**names)
+    chapter = definitions(CHAPTER, "PAGE", "passed")
+    chapter.LlamaConfig, chapter.LlamaForCausalLM = LlamaConfig, LlamaForCausalLM
+    chapter.big, chapter.small = chapter.tiny_llama(0), chapter.tiny_llama(11)
+    return chapter
+
+
+def tiny(kind, **settings):
+    """With GQA, and by default weights so large that the whole context matters."""
+    torch.manual_seed(0)
+    defaults = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.4,
+    }
+    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    config = AutoConfig.for_model(kind, **defaults | special | settings)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for x in model.parameters():
+        if x.ndim == 1:  # biases start at 0 and gains at 1, where they change nothing
+            x.data += config.initializer_range * torch.randn_like(x)
+    return model
 
 
 @pytest.fixture(scope="module")
-def llama(chapter):
-    """With GQA, and weights so large that each token depends on all its context."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = chapter.LlamaConfig(
-        vocab_size=VOCABULARY, initializer_range=0.4, **sizes, **heads
-    )
-    return chapter.LlamaForCausalLM(config).eval()
+def llama():
+    return tiny("llama")
+
+
+def generate(model, prompt, max_new, stop=None):
+    ids = torch.tensor([prompt])
+    options = {"max_new_tokens": max_new, "eos_token_id": stop, "pad_token_id": 0}
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    return out[0, len(prompt) :].tolist()
 
 
 def workload(rng, n):
@@ -73,7 +90,7 @@ def serve(chapter, engine, arrivals):
     [
         ("PrefixCaching", 5, {"budget": 20, "max_batch": 4}),
         ("PrefixCaching", 7, {"budget": 3, "max_batch": 8}),
-        ("PrefixCaching", 5, {"budget": 200, "max_batch": 8, "stop": 5}),
+        ("PrefixCaching", 5, {"budget": 200, "max_batch": 8, "stop": [5, 1]}),
         ("BlockManager", 5, {"budget": 200, "max_batch": 8, "static": True}),
     ],
 )
@@ -82,15 +99,7 @@ def test_each_request_gets_transformers_tokens(chapter, llama, blocks, pages, op
     engine = chapter.new_engine(llama, getattr(chapter, blocks)(pages), **options)
     replies, seen = serve(chapter, engine, arrivals)
     for (_, prompt, max_new), reply in zip(arrivals, replies, strict=True):
-        ids = torch.tensor([prompt])
-        alone = llama.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=max_new,
-            eos_token_id=options.get("stop"),
-            pad_token_id=0,
-        )
-        assert reply == alone[0, len(prompt) :].tolist()
+        assert reply == generate(llama, prompt, max_new, options.get("stop"))
     cut_short = [*map(len, replies)] != [max_new for *_, max_new in arrivals]
     assert cut_short == ("stop" in options)
     assert seen["preempted"] and bool(seen["reused"]) == (blocks == "PrefixCaching")
@@ -127,6 +136,9 @@ def test_no_schedule_loses_a_request_or_reads_a_stale_slot(chapter):
     [
         ([], 1, "needs a prompt"),
         ([1], 0, "max_new of 1 or more"),
+        ([1], 2.5, "integer max_new"),
+        (torch.tensor([[1, 2]]), 1, "flat list"),
+        ([1.0], 1, "list of token ids"),
         ([1, VOCABULARY], 1, "list of token ids, 0 to 10"),
         ([-1], 1, "list of token ids"),
         ("Hello", 1, "list of token ids"),
@@ -139,6 +151,171 @@ def test_a_request_that_cannot_be_served_is_refused(chapter, prompt, max_new, me
     with pytest.raises(ValueError, match=message):
         chapter.submit(engine, prompt, max_new)
     assert serve(chapter, engine, [(0, [1] * 30, 3)])[0] == [[0, 0, 0]]
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, **settings}}
+
+
+STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 32}
+LONG = {"max_position_embeddings": 128}
+FACTORS = {"short_factor": [1.0] * 4, "long_factor": [1.0, 1.5, 2.0, 4.0]}
+LLAMA_3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCHED)
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+SERVED = {
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama 3": ("llama", LLAMA_3 | LONG),
+    "yarn": ("llama", rope("yarn", **STRETCHED) | LONG),
+    "float64": ("llama", {"dtype": torch.float64}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "qwen3 moe": ("qwen3_moe", EXPERTS),
+}
+REFUSED = {
+    "gemma2": ("gemma2", {"head_dim": 8}),
+    "gpt2": ("gpt2", {}),
+    "olmo2": ("olmo2", {}),
+    "phi3": ("phi3", {}),
+    "interleaved rope": ("ernie4_5", {"head_dim": 8}),
+    "no rope": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "scaled scores": ("granite", {"attention_multiplier": 0.3}),
+    "scaled logits": (
+        "granite",
+        {"attention_multiplier": 8**-0.5, "logits_scaling": 2.0},
+    ),
+    "short window": ("mistral", {"sliding_window": 15}),
+}
+# Each is Llama's block up to this length, and no further.
+LIMITED = {
+    "window": (512, "mistral", {"sliding_window": 1023}),
+    "dynamic": (
+        64,
+        "llama",
+        rope("dynamic", factor=2.0) | {"max_position_embeddings": 64},
+    ),
+    "longrope": (32, "llama", rope("longrope", **STRETCHED, **FACTORS) | LONG),
+}
+# At transformers' default of 0.02, attention is nearly uniform and hides most faults.
+SCALES = pytest.mark.parametrize("scale", [0.02, 0.4])
+
+
+def text(length):
+    return random.Random(length).choices(range(VOCABULARY), k=length)
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_a_model_with_llamas_block_gets_transformers_tokens(chapter, name):
+    kind, settings = SERVED[name]
+    model, prompts = tiny(kind, **settings), [text(70), text(5)]
+    engine = chapter.new_engine(model, chapter.PrefixCaching(8))
+    replies, _ = serve(chapter, engine, [(0, prompt, 8) for prompt in prompts])
+    assert replies == [generate(model, prompt, 8) for prompt in prompts]
+
+
+@SCALES
+@pytest.mark.parametrize("name", REFUSED)
+def test_any_other_model_is_refused(chapter, name, scale):
+    kind, settings = REFUSED[name]
+    model = tiny(kind, initializer_range=scale, **settings)
+    message = f"cannot reproduce this {type(model).__name__}"
+    with pytest.raises(ValueError, match=message):
+        chapter.new_engine(model, chapter.BlockManager(2))
+    with pytest.raises(ValueError, match=message):
+        chapter.Decoder(model)
+
+
+@SCALES
+@pytest.mark.parametrize("name", LIMITED)
+def test_a_request_is_refused_at_a_length_where_the_model_differs(chapter, name, scale):
+    limit, kind, settings = LIMITED[name]
+    model = tiny(kind, initializer_range=scale, **settings)
+    engine = chapter.new_engine(model, chapter.BlockManager(64), budget=1024)
+    for length in (2 * limit, 1024):
+        with pytest.raises(ValueError, match="try a shorter request"):
+            chapter.submit(engine, text(3), max_new=length - 2)
+        with pytest.raises(ValueError, match="try a shorter request"):
+            chapter.Decoder(model)(text(length))
+    replies, _ = serve(chapter, engine, [(0, text(limit - 4), 5)])
+    assert replies == [generate(model, text(limit - 4), 5)]
+
+
+def test_a_runner_checks_the_length_in_an_engine_built_by_hand(chapter):
+    run = chapter.runner(tiny("mistral", sliding_window=16), pages=2)
+    engine = chapter.Engine(run, chapter.BlockManager(2), VOCABULARY)
+    with pytest.raises(ValueError, match="cannot reproduce"):
+        serve(chapter, engine, [(0, text(20), 1)])
+
+
+def test_a_check_leaves_the_model_and_the_random_state_alone(chapter):
+    limit, kind, settings = LIMITED["dynamic"]
+    model, ids = tiny(kind, **settings), torch.tensor([text(limit)])
+    before, state = model(ids).logits, torch.get_rng_state()
+    with pytest.raises(ValueError, match="cannot reproduce"):
+        chapter.check_model(model, 2 * limit)
+    assert torch.equal(model(ids).logits, before)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_that_has_changed_is_checked_again(chapter):
+    model = tiny("mistral", attention_dropout=0.1)
+    chapter.check_model(model)
+    with pytest.raises(ValueError, match="in eval mode"):
+        chapter.check_model(model.train())
+    with pytest.raises(ValueError, match=r"bfloat16.*model\.float\(\)"):
+        chapter.check_model(model.eval().bfloat16())
+    engine = chapter.new_engine(model.float(), chapter.BlockManager(1))
+    assert serve(chapter, engine, [(0, text(5), 8)])[0] == [generate(model, text(5), 8)]
+    model.config.sliding_window = 4
+    with pytest.raises(ValueError, match="sliding window"):
+        chapter.check_model(model)
+
+
+def counting_engine(chapter, **options):
+    """Each token is the one before it, plus 1."""
+
+    def run(batch):
+        return [(r.tokens[-1] + 1) % VOCABULARY for r in batch]
+
+    return chapter.Engine(run, chapter.BlockManager(4), VOCABULARY, **options)
+
+
+@pytest.mark.parametrize(
+    ("stop", "replies"),
+    [
+        *[
+            (kind([2, 7]), [[1, 2], [5, 6, 7]])
+            for kind in (list, tuple, set, iter, np.array, torch.tensor)
+        ],
+        *[(x, [[1, 2], [5, 6, 7, 8]]) for x in (2, np.int64(2), torch.tensor(2))],
+        *[(x, [[1, 2, 3, 4], [5, 6, 7, 8]]) for x in (None, [])],
+    ],
+)
+def test_a_reply_ends_at_any_stop_token(chapter, stop, replies):
+    arrivals = [(0, [0], 4), (0, torch.tensor([3, 4]), 4)]
+    assert serve(chapter, counting_engine(chapter, stop=stop), arrivals)[0] == replies
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("stop", "\n"),
+        ("stop", [2, 11]),
+        ("budget", 0),
+        ("budget", 2.5),
+        ("max_batch", 0),
+    ],
+)
+def test_an_option_that_cannot_work_is_refused(chapter, name, value):
+    with pytest.raises(ValueError, match=f"^{name}"):
+        counting_engine(chapter, **{name: value})
+
+
+def test_a_prefix_index_serves_one_engine(chapter, llama):
+    blocks = chapter.PrefixCaching(2)
+    chapter.new_engine(llama, blocks)
+    with pytest.raises(ValueError, match="make a new one"):
+        chapter.new_engine(llama, blocks)
 
 
 def test_a_static_batch_fills_up_whatever_the_budget(chapter):
@@ -168,3 +345,44 @@ def test_the_chapters_checks_catch_a_wrong_speculation(chapter, right, wrong):
             chapter.check_rule()
     finally:
         exec(source, names)
+
+
+@pytest.mark.parametrize("size", [5, 50])
+def test_speculation_needs_one_vocabulary(chapter, llama, size):
+    pair = chapter.Decoder(llama), chapter.Decoder(tiny("llama", vocab_size=size))
+    message = f"has 11 tokens, and the draft's {size}"
+    with pytest.raises(ValueError, match=message):
+        chapter.speculate(*pair, [1], gamma=3)
+    assert not any(cache.length for decoder in pair for cache in decoder.caches)
+    with pytest.raises(ValueError, match=message):
+        chapter.verify([0], torch.ones(1, size) / size, torch.ones(2, 11) / 11)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "gamma", "message"),
+    [
+        ([], 2, "at least one more"),
+        ([1, 2], 2, "at least one more"),
+        ([1, 3, 4], 2, "the 2 tokens that this Decoder has cached"),
+        ([1, 2, VOCABULARY], 2, "list of token ids"),
+        (torch.tensor([1, 2, 3]), 2, "pass a list"),
+        ([1, 2, 3], -1, "gamma=-1"),
+    ],
+)
+def test_a_round_that_cannot_run_is_refused(chapter, llama, tokens, gamma, message):
+    target, draft = chapter.Decoder(llama), chapter.Decoder(llama)
+    target([1, 2])
+    with pytest.raises((TypeError, ValueError), match=message):
+        chapter.speculate(target, draft, tokens, gamma)
+    assert [target.caches[0].length, draft.caches[0].length] == [2, 0]
+    with pytest.raises(ValueError, match="two Decoders"):
+        chapter.speculate(target, target, [1, 2, 3], gamma=2)
+    assert len(chapter.speculate(target, draft, [1, 2, 3], gamma=0)) == 1
+
+
+def test_a_quantized_cache_rolls_back(chapter, llama):
+    cropped, fresh = (chapter.Decoder(llama, chapter.QuantizedCache) for _ in range(2))
+    cropped([1, 2])
+    cropped([1, 2, 3, 4, 5])
+    cropped.crop(3)
+    torch.testing.assert_close(cropped([1, 2, 3, 9]), fresh([1, 2, 3, 9])[3:])
