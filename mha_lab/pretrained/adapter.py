@@ -29,6 +29,7 @@ PREFIX = "mha_lab_"
 # result alone, or are already part of the mask. Any other is refused.
 HARMLESS = {
     "cache_position",
+    "callers_mask",  # for the hook in packing.py; a vision encoder may get it too
     "deterministic",
     "encoder_attention_mask",
     "encoder_hidden_states",

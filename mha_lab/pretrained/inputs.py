@@ -25,7 +25,12 @@ def by_name(module: nn.Module, args: Any, kwargs: Arguments) -> Arguments:
 def tokens_in(given: Arguments) -> Tensor | None:
     """The ids [B,T] or the embeddings [B,T,d_model]."""
     ids = given.get("input_ids")
-    return given.get("inputs_embeds") if ids is None else ids
+    return given.get("inputs_embeds") if ids is None else _rows(ids)
+
+
+def _rows(x: Tensor) -> Tensor:
+    """[...,T] → [B,T]. Some models take ids with no batch axis, or with two."""
+    return x.reshape(-1, x.shape[-1])
 
 
 def cache_in(values: Any) -> Cache | None:
@@ -41,7 +46,9 @@ def slots_of(tokens: Tensor, cache: Cache | None) -> Tensor:
     return seen + torch.arange(tokens.shape[1], device=tokens.device)
 
 
-def find_texts(given: Arguments, positions: Any) -> tuple[Tensor, Tensor] | None:
+def find_texts(
+    given: Arguments, mask: Any, positions: Any
+) -> tuple[Tensor, Tensor] | None:
     """Bools [B,T], True at each text's first token, and whether any row has several.
 
     A text starts at the collator's offsets, where its `seq_idx` changes, and where
@@ -49,14 +56,15 @@ def find_texts(given: Arguments, positions: Any) -> tuple[Tensor, Tensor] | None
     """
     tokens, seq_idx = tokens_in(given), given.get("seq_idx")
     offsets = given.get("cu_seq_lens_q")
-    if positions is not None and positions.ndim == 3:
+    ids = given.get("input_ids")
+    if positions is not None and positions.ndim == 3 and getattr(ids, "ndim", 2) == 2:
         # With images these are time, height and width, which need not rise. Only if
         # there are four does one of them, the first, count the tokens.
         positions = positions[0] if positions.shape[0] == 4 else None
     if tokens is None or (positions is None and offsets is None and seq_idx is None):
         return None
 
-    real, count = _real_tokens(given, tokens)  # [B,T]
+    real, count = _real_tokens(tokens, mask, cache_in(given))  # [B,T]
     first = real & (count == 1)
     marks = torch.zeros_like(real)
     if offsets is not None:
@@ -64,7 +72,7 @@ def find_texts(given: Arguments, positions: Any) -> tuple[Tensor, Tensor] | None
     if seq_idx is not None:
         marks = marks | (seq_idx.diff(prepend=seq_idx[:, :1]) != 0).to(real.device)
     if positions is not None:
-        positions = positions.to(real.device).expand_as(real)
+        positions = _rows(positions).to(real.device).expand_as(real)
         # Positions on padding are arbitrary. So a token that follows padding, or the
         # cache, is compared with the row's first position instead.
         opening = torch.where(first, positions, 0).amax(dim=1, keepdim=True)  # [B,1]
@@ -82,11 +90,12 @@ def _shifted(x: Tensor) -> Tensor:
     return F.pad(x, (1, 0))[:, :-1]
 
 
-def _real_tokens(given: Arguments, tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _real_tokens(
+    tokens: Tensor, mask: Any, cache: Cache | None
+) -> tuple[Tensor, Tensor]:
     """Which new tokens [B,T] are not padding, and how many such there are so far."""
     B, T = tokens.shape[:2]
-    mask = given.get("attention_mask")
-    slots = slots_of(tokens, cache_in(given))
+    slots = slots_of(tokens, cache)
     if isinstance(mask, Tensor) and mask.ndim == 2:
         real = mask.to(tokens.device).bool()  # [B,S]
         slots = slots.clamp(max=real.shape[1] - 1)
@@ -96,8 +105,10 @@ def _real_tokens(given: Arguments, tokens: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(part, adapter.Rules) and part.key_mask is not None:
             real = part.key_mask[:, -T:]
             return real, real.cumsum(dim=1)
-        if isinstance(part, Tensor) and part.ndim == 4:  # left padding sees nothing
-            real = adapter.allowed_by(part).any(dim=3).any(dim=1).expand(B, T)
+        if isinstance(part, Tensor) and part.ndim == 4:  # padding does not see itself
+            allowed = adapter.allowed_by(part)[:, 0].expand(B, T, -1)  # [B,T,S]
+            own = slots.clamp(max=allowed.shape[2] - 1).expand(B, T)
+            real = allowed.gather(2, own[..., None])[..., 0]
             return real, real.cumsum(dim=1)
     return slots.new_ones(B, T, dtype=torch.bool), (slots + 1).expand(B, T)
 

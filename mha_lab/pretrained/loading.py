@@ -40,9 +40,13 @@ def load(
     gradients that it gives alone. Pass a batch from `DataCollatorWithFlattening` as it
     is: a text starts wherever `position_ids` stop rising, and at the collator's
     offsets or `seq_idx`. A `[B,1,T,S]` mask of your own overrides the positions. A
-    packed call raises `ValueError` where the texts would mix: in a model that
-    carries state between tokens, such as Qwen3-Next, in going on from a cache, and on
-    transformers' own attention, unless that has no cache and no `attention_mask`.
+    packed call raises `ValueError` where the texts would mix:
+
+    - in a model that carries state between tokens, such as Qwen3-Next, which `load`
+      finds out by trying a packed row;
+    - in `generate`, and in any other call that continues from a cache;
+    - on transformers' own attention, such as `"eager"`, except for a decoder's
+      `position_ids` with `use_cache=False` and no `attention_mask`.
 
     Args:
         name_or_folder: A Hub name such as `"openai-community/gpt2"`, or a folder
@@ -57,7 +61,7 @@ def load(
 
     Raises:
         OSError: There is no such model, one of its files is damaged, or it is not on
-            disk and the Hub is out of reach. `HF_HUB_OFFLINE=1` skips the retries.
+            disk and the Hub is out of reach. `HF_HUB_OFFLINE=1` skips the wait.
         TypeError: Its config has a flag saved as a string, such as `"false"`.
         NotImplementedError: The model needs something that this backend does not
             implement, such as sparse attention. The message names it.

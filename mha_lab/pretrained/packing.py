@@ -33,6 +33,8 @@ def keep_texts_apart(model: Any, stack: Any) -> None:
             hook = partial(_separate, first=first, ours=ours, theirs=theirs)
             stack.register_forward_pre_hook(hook, with_kwargs=True)
             stack.register_forward_hook(_mark_cache, with_kwargs=True)
+            if type(model.base_model.config) is not type(stack.config):
+                model.base_model.register_forward_pre_hook(_note_mask, with_kwargs=True)
             return
     for part in {model, stack}:  # the model may not pass all its arguments down
         part.register_forward_pre_hook(_refuse_packing, with_kwargs=True)
@@ -86,22 +88,29 @@ def _separate(
     given = inputs.by_name(stack, args, kwargs)
     if inputs.tokens_in(given) is None:
         return None  # the model has an error for that
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    own_mask = _is_4d(mask)  # which says who sees whom, whatever the positions are
-    if not own_mask:
+    mask = given.pop("callers_mask", given.get("attention_mask"))
+    positions = given.get("position_ids")
+    own_mask = _find_4d(mask)  # which says who sees whom, whatever the positions are
+    if own_mask is None:
         _refuse_packed_cache(given)
-    if (found := inputs.find_texts(given, None if own_mask else positions)) is None:
+    else:
+        _refuse_packed_static_prompt(given, own_mask)
+    found = inputs.find_texts(given, mask, positions if own_mask is None else None)
+    if found is None:
         return (), given
     starts, packed = found
 
     on_ours = stack.config._attn_implementation.startswith(adapter.PREFIX)
     if not (ours and on_ours):
-        if not (theirs and _transformers_separates(stack.config, given)):
+        if not (
+            theirs and mask is None and _transformers_separates(stack.config, given)
+        ):
             refuse_if(packed, "not_ours" if ours else "dropped", given)
     elif obstacle := _obstacle(stack.config, given, T=starts.shape[1]):
         refuse_if(packed, obstacle, given)
     else:
-        if mask is None:  # or transformers would look for texts too, with a T×T mask
+        if given.get("attention_mask") is None:
+            # Without one, transformers would look for texts too, and build a T×T mask.
             given["attention_mask"] = torch.ones_like(starts)
         if not tracing.has_values(packed) or packed:
             given["text_starts"] = starts
@@ -110,6 +119,12 @@ def _separate(
     if first and positions is not None:
         refuse_if(packed & (starts & (positions < first)).any(), "low_start", given)
     return (), _without_bounds(given)
+
+
+def _note_mask(wrapper: nn.Module, args: Any, kwargs: Arguments) -> Call:
+    """A vision model makes 4-D masks for its stack, which would pass for a caller's."""
+    mask = inputs.by_name(wrapper, args, kwargs).get("attention_mask")
+    return args, kwargs | {"callers_mask": mask}
 
 
 def _obstacle(config: Any, given: Arguments, T: int) -> str | None:
@@ -130,7 +145,7 @@ def _transformers_separates(config: Any, given: Arguments) -> bool:
     use_cache = given.get("use_cache")
     if use_cache is None:
         use_cache = getattr(config, "use_cache", False)
-    others = ("attention_mask", "encoder_hidden_states", *BOUNDS)
+    others = ("encoder_hidden_states", *BOUNDS)
     return (
         not use_cache
         and inputs.cache_in(given) is None
@@ -155,6 +170,20 @@ def _refuse_packed_cache(given: Arguments) -> None:
         refuse_if(getattr(cache, MARK), "packed_cache", given)
 
 
+def _refuse_packed_static_prompt(given: Arguments, mask: Tensor) -> None:
+    """With a static cache, a 4-D mask may be generate()'s, which ignores packing."""
+    cache, tokens = inputs.cache_in(given), inputs.tokens_in(given)
+    if cache is None or tokens is None or not cache.is_compileable:
+        return
+    if (T := tokens.shape[1]) == 1 or mask.shape[2] != T:
+        return
+    allowed = adapter.allowed_by(mask)[:, 0, :, :T]  # [B,T,T], if nothing is cached
+    real, sees_previous = allowed.diagonal(0, 1, 2), allowed.diagonal(-1, 1, 2)
+    if found := inputs.find_texts(given, real, given.get("position_ids")):
+        leaks = (found[0][:, 1:] & sees_previous).any()
+        refuse_if(leaks & (cache.get_seq_length() == 0), "busy_cache", given)
+
+
 def _refuse_packing(model: Any, args: Any, kwargs: Arguments) -> Call | None:
     """The hook for a model that failed `_stay_apart`."""
     given = inputs.by_name(model, args, kwargs)
@@ -166,14 +195,15 @@ def _refuse_packing(model: Any, args: Any, kwargs: Arguments) -> Call | None:
         real = allowed.diagonal(0, 2, 3)  # [B,1,T]
         cut = ~allowed.diagonal(-1, 2, 3)  # a token does not see the one before it
         refuse_if((real[..., 1:] & real[..., :-1] & cut).any(), "mixing", given)
-    if (found := inputs.find_texts(given, given.get("position_ids"))) is not None:
+    if (found := inputs.find_texts(given, mask, given.get("position_ids"))) is not None:
         refuse_if(found[1], "mixing", given)
     return (), _without_bounds(given)
 
 
-def _is_4d(mask: Any) -> bool:
+def _find_4d(mask: Any) -> Tensor | None:
     parts = mask.values() if isinstance(mask, dict) else [mask]  # by type of layer
-    return any(isinstance(part, Tensor) and part.ndim == 4 for part in parts)
+    found = [part for part in parts if isinstance(part, Tensor) and part.ndim == 4]
+    return found[0] if found else None
 
 
 def _without_bounds(given: Arguments) -> Arguments:

@@ -16,6 +16,7 @@ from tests.pretrained.tiny import (
     BACKENDS,
     CACHE,
     LargestTensor,
+    assert_as_eager,
     eager,
     generated_logits,
     left_padding,
@@ -112,6 +113,27 @@ def test_several_rows_with_padding_before_between_and_after(saved, family, backe
         assert_close(out[real], expected, **CLOSE)
 
 
+def test_masks_that_a_vision_model_makes_are_not_the_callers_own(saved):
+    model, _ = load(saved("gemma3"), "tiled")
+    texts, image = some_texts([3, 5]), {"pixel_values": torch.randn(1, 3, 4, 4)}
+    texts[1][2] = model.config.image_token_index
+
+    def run(input_ids, **options):
+        return model(input_ids, token_type_ids=(input_ids == 0).long(), **options)[0][0]
+
+    with eager(model):
+        expected = torch.cat([run(texts[0][None]), run(texts[1][None], **image)])
+    out = run(**pack(texts), **image, attention_mask=torch.ones(1, 8))
+    assert_close(out, expected, **CLOSE)
+
+
+def test_ids_with_no_batch_axis(saved):
+    model = load(saved("gpt2"), "tiled")[0].base_model
+    texts = some_texts()
+    out = model(**{name: x[0] for name, x in pack(texts).items()})[0]
+    assert_close(out.squeeze(0), alone(model, texts), **CLOSE)
+
+
 def test_padding_may_follow_the_last_offset(saved):
     model, _ = load(saved("gpt2"), "tiled")
     texts = some_texts()
@@ -154,6 +176,7 @@ def test_the_weights_between_texts_are_zero(saved):
         assert torch.equal(weights > 0, blocks(texts).expand_as(weights))
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")  # 5.15's name
 @torch.enable_grad()
 def test_gradient_checkpointing_recomputes_with_each_calls_own_texts(saved):
     model, _ = load(saved("llama"), "tiled")
@@ -208,8 +231,20 @@ def test_generate_on_padding_is_not_packing(saved, family, options):
     ids, real = token_ids(3, 6), left_padding([0, 3, 0], 6)
     real[2, -2:] = 0  # after padding on the right, generate() goes on from position 1
     ours, theirs = (generated_logits(m, ids, real, **options) for m in (model, plain))
-    assert_close(ours[:, :2], theirs[:, :2], **CLOSE)
-    assert_close(ours[1:], theirs[1:], **CLOSE)
+    assert_close(ours, theirs, **CLOSE)
+    with eager(model):
+        assert_close(generated_logits(model, ids, real, **options), theirs, **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"prefill_chunk_size": 2}],
+    ids=str,
+)
+def test_other_ways_to_generate_are_not_packing(saved, options):
+    model, _ = load(saved("llama"), "tiled")
+    ids, real = token_ids(1, 3).repeat(1, 3), left_padding([3], 9)
+    assert_as_eager(model, lambda: generated_logits(model, ids, real, **options))
 
 
 # Refusals
@@ -239,14 +274,23 @@ def test_an_encoder_decoder_refuses_packing(saved):
 
 
 @pytest.mark.parametrize("theirs", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["gpt2", "llama4_text", "bert", "modernbert"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama4_text", "gemma3", "bert", "modernbert"]
+)
 def test_transformers_own_attention_is_right_or_refuses(saved, family, theirs):
     model, _ = load(saved(family))
     texts = some_texts()
     expected, right = alone(model, texts), []
     for name, form in FORMS.items():
-        for use_cache in (True, False):
-            batch = pack(texts, **form) | {"use_cache": use_cache}
+        for use_cache, mask in [
+            (True, None),
+            (False, None),
+            (False, torch.ones(1, 13)),
+        ]:
+            batch = pack(texts, **form) | {
+                "use_cache": use_cache,
+                "attention_mask": mask,
+            }
             model.set_attn_implementation(theirs)
             try:
                 out = model(**batch)[0][0]
@@ -292,9 +336,11 @@ def test_a_packed_cache_cannot_be_continued(saved):
     assert_close(model(step, **{CACHE: cache}).logits[0], expected, **CLOSE)
 
 
+@pytest.mark.parametrize("implementation", ["mha_lab_tiled", "eager"])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_generate_refuses_a_packed_prompt(saved, cache):
-    model, _ = load(saved("llama"), "tiled")
+def test_generate_refuses_a_packed_prompt(saved, cache, implementation):
+    model, _ = load(saved("llama"))
+    model.set_attn_implementation(implementation)
     with pytest.raises(ValueError, match="packed texts"):
         model.generate(
             **pack(some_texts()), max_new_tokens=2, cache_implementation=cache

@@ -57,6 +57,13 @@ TINY = {
         "vision_config": VISION,
         "image_token_id": 31,
     },
+    "gemma3": {
+        "text_config": SMALL | GQA | {"sliding_window": 3},
+        "vision_config": {"hidden_size": 8, "intermediate_size": 8, "image_size": 4}
+        | {"num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 2},
+        "mm_tokens_per_image": 1,
+        "image_token_index": 0,
+    },
     "nllb-moe": SEQ2SEQ | {"num_experts": 2, "encoder_sparse_step": 1},
     "bigbird_pegasus": SEQ2SEQ,
     "deepseek_v4": {"n_routed_experts": 2, "num_experts_per_tok": 1, "o_groups": 2}
