@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import checks, tracing
+from mha_lab import checks, tracing, value_checks
 
 
 def check_update(
@@ -36,13 +36,6 @@ def check_update(
         raise ValueError(
             f"The cache holds {length} tokens and {k.shape[2]} more would pass "
             f"max_len={max_len}. Use a larger max_len, or None to let it grow."
-        )
-    if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
-        checks.warn(
-            "KVCache.update returns detached tensors, so no gradient will reach k and "
-            "v. For inference, use torch.no_grad(). To train, attend to k and v "
-            "themselves.",
-            stacklevel=3,
         )
 
 
@@ -92,12 +85,19 @@ def read_index(given: Any, keys: Tensor) -> Tensor:
         )
     index = index.to(keys.device, torch.int64)
     is_new = keys.shape[1] == 0  # it has no rows yet, and so nothing to reorder
-    if not is_new and tracing.has_values(index):
-        outside = index[(index < 0) | (index >= B)]
-        if len(outside):
-            raise ValueError(
-                f"index holds {outside[0].item()}, but the cache's rows are 0 to "
-                f"{B - 1}. For a place in flattened [beams,vocabulary] scores, pass "
-                "index // vocabulary."
-            )
-    return index
+    return index if is_new else _check_rows(index, B)
+
+
+def _explain_rows(index: Tensor, B: int) -> str:
+    outside = index[(index < 0) | (index >= B)]
+    return f"index holds {outside[0]}, but the cache's rows are 0 to {B - 1}. {BEAMS}"
+
+
+BEAMS = "For a place in flattened [beams,vocabulary] scores, pass index // vocabulary."
+_check_rows = value_checks.define(
+    "rows",
+    lambda index, B: ((index >= 0) & (index < B)).all(),
+    f"index must hold the cache's row numbers, from 0 to B - 1. {BEAMS}",
+    _explain_rows,
+    extra=", SymInt B",
+)

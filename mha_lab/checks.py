@@ -19,10 +19,10 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 def positive_int(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(
-            f"{name} must be a whole number, got {value!r}. "
-            "If it comes from a division, use // rather than /."
-        )
+        fix = "Pass one Python int."
+        if isinstance(value, float):
+            fix = "If it comes from a division, use // rather than /."
+        raise TypeError(f"{name} must be a whole number, got {value!r}. {fix}")
     if int(value) < 1:
         raise ValueError(f"{name} must be 1 or more, got {value}.")
     return int(value)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import backends, checks
-from mha_lab.backends import naive
+from mha_lab import backends, checks, tracing
+from mha_lab.backends import naive, padding
 from mha_lab.backends.call import Call
 from mha_lab.mask_input import MaskLike, read_bias, read_rules
 from mha_lab.precision import no_autocast, score_dtype
@@ -50,7 +50,8 @@ def attention(
             or `[B,H,T,S]`; size-1 axes broadcast. A float mask of only zeros
             looks additive and is refused.
         key_mask: `[B,S]`, True or 1 for a real token: a tokenizer's
-            `attention_mask`. Hidden values must still be finite.
+            `attention_mask`. The keys and values that it hides may hold anything, NaN
+            too. With `causal` or T = S, so may the queries in those slots.
         score_bias: Added to the scaled scores. Shaped as `mask`, may hold
             `-inf`, and is differentiable.
         causal: Hide the future. The last query lines up with the last key, so
@@ -76,8 +77,8 @@ def attention(
             that you merge.
         cu_seqlens: `[n+1]` integer offsets from 0 to T, never falling, for n sequences
             packed into one row (B = 1, T = S). A query sees only its own sequence,
-            which may be empty. `"tiled"` and `"triton"` skip the tiles between
-            sequences.
+            which may be empty, and a NaN in one spoils no other. `"tiled"` and
+            `"triton"` skip the tiles between sequences.
 
     Returns:
         The output `[B,H,T,d_v]`, or `(output, lse)`.
@@ -98,7 +99,7 @@ def attention(
     chosen = backends.require(backend, backends.features_of(q, k, v, call))
 
     with no_autocast(q.device):
-        out, lse = chosen.attend(q, k, v, call)
+        out, lse = chosen.attend(_without_bad_padding(q, k, v, call), k, v, call)
         if sinks is not None:
             out, lse = _add_sinks(out, lse, sinks)
     out = _without_heads(out.to(q.dtype), leading)
@@ -134,12 +135,13 @@ def attention_weights(
     masks = {"mask": mask, "key_mask": key_mask, "causal": causal, "window": window}
     masks["cu_seqlens"] = cu_seqlens
     call = _describe(q, k, score_bias, scale, softcap, sinks, **masks)
+    naive.check_scores_fit(q, k.shape[2], use=None)  # no backend could avoid them
+    q, k = _without_bad_padding(q, k, None, call), padding.zeroed(k, call)
 
     with no_autocast(q.device):
-        scores = naive.masked_scores(q, k, call)  # [B,H,T,S]
-        weights = naive.softmax(scores)
-        if sinks is not None:
-            weights, _ = _add_sinks(weights, naive.logsumexp(scores), sinks)
+        weights, lse = naive.weights_and_lse(q, k, call)  # [B,H,T,S] and [B,H,T]
+        if sinks is not None and lse is not None:
+            weights, _ = _add_sinks(weights, lse, sinks)
     return _without_heads(weights.to(q.dtype), leading)
 
 
@@ -151,6 +153,7 @@ def merge_attention(
     Args:
         out_a: The output `[..., T, d_v]` over the first set of keys.
         lse_a: Its logsumexp `[..., T]`, from `attention(..., return_lse=True)`.
+            `-inf` marks a query that saw no key, and so does FlashAttention's `+inf`.
         out_b: The same queries' output over the second set.
         lse_b: Its logsumexp.
 
@@ -168,9 +171,13 @@ def merge_attention(
             f"[...,T,d_v], [...,T] for the same queries, got {got}. "
             "Pass both results of attention(..., return_lse=True), in that order."
         )
+    # An output over no keys is 0 / 0, which another library may leave as NaN.
+    out_a = out_a.masked_fill(lse_a.isneginf()[..., None], 0)
+    out_b = out_b.masked_fill(lse_b.isneginf()[..., None], 0)
     # exp(lse) is a part's softmax denominator, so its share of the whole is a
     # softmax over the two lse values.
     both = torch.stack([lse_a, lse_b], dim=-1).to(score_dtype(lse_a.dtype))
+    both = both.masked_fill(both.isposinf(), -math.inf)
     share = naive.softmax(both)  # [...,T,2]
     out = share[..., :1] * out_a + share[..., 1:] * out_b
     return out.to(out_a.dtype), naive.logsumexp(both)
@@ -185,6 +192,16 @@ def _add_sinks(x: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     sink = sinks.to(lse.dtype)[:, None].expand_as(lse)  # [H] → [B,H,T]
     both = torch.stack([lse, sink], dim=-1)
     return x * naive.softmax(both)[..., :1], naive.logsumexp(both)
+
+
+def _without_bad_padding(q: Tensor, k: Tensor, v: Tensor | None, call: Call) -> Tensor:
+    """A NaN query spoils only its own output, but the gradient of every key."""
+    rules = call.rules
+    if rules.key_mask is None or not tracing.needs_grad(q, k, v, call.bias, call.sinks):
+        return q
+    if not (rules.causal or tracing.surely(rules.T == rules.S)):
+        return q  # these queries are not the tokens that key_mask describes
+    return padding.made_harmless(q, rules.key_mask[:, 0].expand(-1, -1, rules.S))
 
 
 def _describe(

@@ -1,18 +1,19 @@
 """Read the masks that a user passes, in any of their forms, or say what is wrong."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mha_lab import checks, tracing
+from mha_lab import checks, tracing, value_checks
 from mha_lab.masks import MaskRules
 
 MaskLike = Any  # a tensor, a NumPy array or a nested list
 ENDLESS = 2**48  # a window that hides nothing, and still fits in an int64 index
 OFFSETS = "It is 0, then the cumulative sum of the lengths: 3, 2, 4 give [0, 3, 5, 9]."
+ADDITIVE = "To add numbers to the scores, pass them as score_bias=."
 
 
 def read_rules(
@@ -36,7 +37,10 @@ def read_rules(
     if mask is not None:
         mask = read_mask(mask, shape, device)
     if key_mask is not None:
-        key_mask = _read_key_mask(key_mask, shape, device)
+        key_mask = read_key_mask(key_mask, shape[0], shape[3], device)[:, None, None]
+    if mask is not None and all(tracing.surely(n == 1) for n in mask.shape[1:3]):
+        # The same for every head and query, so it marks padding too.
+        mask, key_mask = None, mask if key_mask is None else mask & key_mask
     spans = None if cu_seqlens is None else _read_spans(cu_seqlens, shape)
     return MaskRules(shape[2], shape[3], device, causal, window, mask, key_mask, spans)
 
@@ -44,6 +48,13 @@ def read_rules(
 def read_window(window: int | None) -> int | None:
     if window is None:
         return None
+    if isinstance(window, tuple | list) or (isinstance(window, int) and window < 0):
+        raise (ValueError if isinstance(window, int) else TypeError)(
+            f"window is one number, 1 or more: the keys that a query sees, itself "
+            f"included. Got {window}. FlashAttention's window_size=(n, 0) is "
+            "window=n + 1 with causal=True, and its -1 is None. For a band on both "
+            "sides, pass it as mask=."
+        )
     return min(checks.positive_int("window", window), ENDLESS)
 
 
@@ -70,10 +81,8 @@ def read_bias(
     return (bias if bias.requires_grad else _unexpand(bias)).to(device)
 
 
-def _read_key_mask(
-    given: MaskLike, shape: Sequence[int], device: torch.device
-) -> Tensor:
-    B, _, _, S = shape
+def read_key_mask(given: MaskLike, B: int, S: int, device: torch.device) -> Tensor:
+    """Bools that broadcast to [B,S]."""
     key_mask = checks.tensor_like(given, "key_mask")
     rows = key_mask[None] if key_mask.ndim == 1 else key_mask
     if rows.ndim != 2 or rows.shape[1] != S or not _broadcasts(rows.shape[0], B):
@@ -82,7 +91,7 @@ def _read_key_mask(
             "With a cache it covers the cached tokens as well as the new ones. "
             "A mask that differs between queries goes in mask=."
         )
-    return _to_bool(rows[:, None, None, :], "key_mask").to(device)  # [B,1,1,S]
+    return _to_bool(rows, "key_mask").to(device)
 
 
 def _read_spans(given: MaskLike, shape: Sequence[int]) -> Tensor:
@@ -103,50 +112,78 @@ def _read_spans(given: MaskLike, shape: Sequence[int]) -> Tensor:
             f"cu_seqlens must be [n+1] offsets for n sequences, got the shape "
             f"{list(offsets.shape)}. {OFFSETS}"
         )
-    if tracing.has_values(offsets):
-        _check_offsets(offsets.tolist(), T)
-    # The clamps keep a kernel inside its tensors when the check above cannot run.
-    offsets = offsets.long().clamp(0, T)
+    # A failed check in a CUDA graph stops nothing at once, so clamp as well.
+    offsets = _check_offsets(offsets.long(), T).clamp(0, T)
     tokens = torch.arange(T, device=offsets.device)
     after = torch.searchsorted(offsets, tokens, right=True)  # the next offset's index
     around = torch.stack([after - 1, after], dim=1).clamp(0, offsets.shape[0] - 1)
     return offsets[around].int()
 
 
-def _check_offsets(offsets: list[int], T: int) -> None:
-    if offsets[0] != 0 or offsets[-1] != T:
-        raise ValueError(
-            f"cu_seqlens must run from 0 to T = {T}, but it runs from {offsets[0]} to "
-            f"{offsets[-1]}. {OFFSETS} Count any padding as one more sequence."
+def _offsets_rise(offsets: Tensor, T: int) -> Tensor:
+    ends = (offsets[..., 0] == 0) & (offsets[..., -1] == T)
+    return ends.all() & (offsets.diff() >= 0).all()
+
+
+def _explain_offsets(offsets: Tensor, T: int) -> str:
+    row = next(
+        x for x in offsets.reshape(-1, offsets.shape[-1]) if not _offsets_rise(x, T)
+    )
+    if row[0] != 0 or row[-1] != T:
+        return (
+            f"cu_seqlens must run from 0 to T = {T}, but it runs from {row[0]} to "
+            f"{row[-1]}. {OFFSETS} Count any padding as one more sequence."
         )
-    for n, (before, offset) in enumerate(pairwise(offsets), start=1):
-        if offset < before:
-            raise ValueError(
-                f"cu_seqlens must never fall, but cu_seqlens[{n}] is {offset}, after "
-                f"{before}. {OFFSETS}"
-            )
+    n = int((row.diff() < 0).nonzero()[0]) + 1
+    return (
+        f"cu_seqlens must never fall, but cu_seqlens[{n}] is {row[n]}, after "
+        f"{row[n - 1]}. {OFFSETS}"
+    )
+
+
+_check_offsets = value_checks.define(
+    "cu_seqlens",
+    _offsets_rise,
+    f"cu_seqlens must run from 0 to T, and never fall. {OFFSETS}",
+    _explain_offsets,
+    extra=", SymInt T",
+)
 
 
 def _to_bool(x: Tensor, name: str) -> Tensor:
     x = _unexpand(x)
-    if x.dtype != torch.bool and tracing.has_values(x):
-        _check_zeros_and_ones(x, name)
-    return x.bool()
+    return x if x.dtype == torch.bool else _CHECK_MASK[name](x).bool()
 
 
-def _check_zeros_and_ones(x: Tensor, name: str) -> None:
-    fix = "To add numbers to the scores, pass them as score_bias=."
-    other = (x != 0) & (x != 1)
-    if other.any():
-        raise ValueError(
+def _is_zeros_and_ones(x: Tensor) -> Tensor:
+    ones = x == 1
+    binary = (ones | (x == 0)).all()
+    # Floats that are all 0 look additive. With no numbers at all, `all` is true.
+    return binary & (ones.any() | ones.all()) if x.is_floating_point() else binary
+
+
+def _explain_mask(name: str, x: Tensor) -> str:
+    if len(other := x[(x != 0) & (x != 1)]):
+        return (
             f"{name} must hold only True/False or 1/0 (True or 1 may attend), "
-            f"but it holds {x[other][0].item():g}. {fix}"
+            f"but it holds {other[0].item():g}. {ADDITIVE}"
         )
-    if x.is_floating_point() and x.numel() and not x.any():
-        raise ValueError(
-            f"{name} is a float tensor of only zeros. That looks like an additive "
-            f"mask, but here 0 hides a key. {fix} To hide every key, pass bools."
-        )
+    return (
+        f"{name} is a float tensor of only zeros. That looks like an additive "
+        f"mask, but here 0 hides a key. {ADDITIVE} To hide every key, pass bools."
+    )
+
+
+_CHECK_MASK = {
+    name: value_checks.define(
+        name,
+        _is_zeros_and_ones,
+        f"{name} must hold only True/False or 1/0 (True or 1 may attend), and if it "
+        f"is float, not only zeros. {ADDITIVE}",
+        partial(_explain_mask, name),
+    )
+    for name in ("mask", "key_mask")
+}
 
 
 def _unexpand(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -53,12 +54,22 @@ class MaskRules:
 
     def key_range(self, i: int) -> tuple[int, int]:
         """The rules solved for j: query i sees at most keys `start <= j < stop`."""
-        start, stop = (0, self.S) if self.spans is None else self._span_list[i]
+        start, stop = self.span(i)
         if self.causal:
             stop = max(i + self.S - self.T + 1, 0)
         if self.window is not None:
             start = max(start, stop - self.window)
         return start, stop
+
+    def span(self, i: int) -> tuple[int, int]:
+        """The keys of query i's own sequence: all of them, unless they are packed."""
+        start, stop = (0, self.S) if self.spans is None else self._span_list[i]
+        return start, stop
+
+    def sequences(self) -> list[tuple[int, int]]:
+        """Where the queries of each sequence in a row start and stop."""
+        starts = sorted({0, *(start for start, _ in self._span_list)})
+        return list(pairwise([*starts, self.T]))
 
     @cached_property
     def _span_list(self) -> list[list[int]]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mha_lab import checks, paged_input, tracing
 from mha_lab.backends import triton
+from mha_lab.backends.naive import check_scores_fit
 from mha_lab.functional import attention
 from mha_lab.mask_input import MaskLike, read_window
 
@@ -53,6 +54,7 @@ def paged_attention(
     paged_input.check_pages(q, k_pages, v_pages)
     paged_input.check_backend(backend, q, v_pages)
     block_table, lengths = paged_input.read_table(block_table, lengths, q)
+    paged_input.check_untransformed(q, k_pages, v_pages, block_table, lengths)
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     options = read_window(window), checks.finite_number("scale", scale), backend
     run = _operator if tracing.is_tracing() else _ForwardOnly.apply
@@ -71,6 +73,10 @@ def naive(
     """The reference: gather each sequence's keys and values, and attend as usual."""
     T, page_size = q.shape[2], k_pages.shape[2]
     out = q.new_empty(*q.shape[:3], v_pages.shape[3])
+    most = max(lengths.tolist(), default=0)
+    most = most if window is None else min(most, window + T - 1)
+    triton_lacks = paged_input.triton_lacks(q, v_pages)
+    check_scores_fit(q[:1], most, use=None if triton_lacks else 'backend="triton"')
     for b, S in enumerate(lengths.tolist()):
         oldest = 0 if window is None else max(S - T + 1 - window, 0)
         j = torch.arange(oldest, S, device=q.device)  # the tokens that a query sees

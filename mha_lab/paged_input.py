@@ -6,8 +6,13 @@ from torch import Tensor
 from mha_lab import backends, checks, tracing
 from mha_lab.backends import triton
 from mha_lab.mask_input import MaskLike
+from mha_lab.torch_internals import assert_on_device
 
 SMALLEST_PAGE = 16
+TABLE = (
+    "Each of lengths must fit in its row of block_table, and each entry in use must "
+    "name a page of the pool. Call paged_attention outside the graph to see which."
+)
 
 
 def check_pages(q: Tensor, k_pages: Tensor, v_pages: Tensor) -> None:
@@ -51,16 +56,26 @@ def _mismatch(q: Tensor, k_pages: Tensor, v_pages: Tensor) -> str | None:
 def check_backend(name: str, q: Tensor, v_pages: Tensor) -> None:
     if backends.check_name(name) == "naive":
         return
-    if name != "triton":
-        lacks = "reads no pages"
-    elif q.dtype == torch.float64:
-        lacks = backends.FEATURES["float64"]
-    elif max(q.shape[3], v_pages.shape[3]) > triton.MAX_HEAD_DIM:
-        lacks = backends.FEATURES["large heads"]
-    else:
-        return
-    able = 'backend="naive"' + ("" if name == "triton" else ' or backend="triton"')
-    raise NotImplementedError(f'backend="{name}" {lacks}. Use {able}.')
+    lacks = triton_lacks(q, v_pages)
+    able = 'backend="naive"' + ("" if lacks else ' or backend="triton"')
+    if lacks := lacks if name == "triton" else "reads no pages":
+        raise NotImplementedError(f'backend="{name}" {lacks}. Use {able}.')
+
+
+def triton_lacks(q: Tensor, v_pages: Tensor) -> str | None:
+    if q.dtype == torch.float64:
+        return backends.FEATURES["float64"]
+    if max(q.shape[3], v_pages.shape[3]) > triton.MAX_HEAD_DIM:
+        return backends.FEATURES["large heads"]
+    return None
+
+
+def check_untransformed(*tensors: Tensor) -> None:
+    if any(tracing.is_transformed(x) for x in tensors):
+        raise NotImplementedError(
+            f"paged_attention {backends.FEATURES['torch.func']}. It takes a whole "
+            "batch: give each sequence a row of q, block_table and lengths."
+        )
 
 
 def read_table(
@@ -82,8 +97,6 @@ def check_table(
     block_table: Tensor, lengths: Tensor, pages: Tensor, T: int, window: int | None
 ) -> None:
     """Every token that a query sees must be in the table, and in a real page."""
-    if not tracing.has_values(lengths):
-        return
     (N, _, page_size, _), max_pages = pages.shape, block_table.shape[1]
     S = lengths.long()[:, None]  # [B,1]
     starts = torch.arange(max_pages, device=S.device) * page_size  # of each entry
@@ -92,7 +105,11 @@ def check_table(
         used &= starts + page_size > S - T + 1 - window
     stray = used & ((block_table < 0) | (block_table >= N))
     unheld = (S < 0) | (S > max_pages * page_size)
-    if not (unheld.any() | stray.any()):  # on a GPU, the one wait for its results
+    holds = ~(unheld.any() | stray.any())
+    if not tracing.has_values(holds):  # in a CUDA graph
+        assert_on_device(holds, TABLE)
+        return
+    if holds:  # on a GPU, the one wait for its results
         return
     if unheld.any():
         b, _ = unheld.nonzero()[0].tolist()

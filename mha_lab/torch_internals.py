@@ -39,6 +39,13 @@ def asked_once(function: Callable[..., bool]) -> Callable[..., bool]:
     return function
 
 
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    """An assertion that a graph can record, and that does not wait for a GPU."""
+    if not hasattr(torch, "_assert_async"):
+        raise UnsupportedTorchError("torch._assert_async", "Checking values in a graph")
+    torch._assert_async(holds, message)
+
+
 def dispatch_mode(run: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A context in which each ATen operation becomes `run(op, *args, **kwargs)`.
 
@@ -50,7 +57,7 @@ def dispatch_mode(run: Callable[..., Any]) -> AbstractContextManager[Any]:
         base: Any = importlib.import_module(module).TorchDispatchMode
     except (ImportError, AttributeError) as error:
         raise UnsupportedTorchError(
-            f"{module}.TorchDispatchMode", "Measuring a solution's memory"
+            f"{module}.TorchDispatchMode", "Counting operations or memory"
         ) from error
 
     class Mode(base):

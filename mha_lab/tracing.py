@@ -46,3 +46,16 @@ def has_values(x: Tensor) -> bool:
     if x.is_cuda and torch.cuda.is_current_stream_capturing():  # into a CUDA graph
         return False
     return x.untyped_storage().device.type != "meta"  # as for fake tensors too
+
+
+def is_cheap_to_read(x: Tensor) -> bool:
+    """Whether it may, and with no wait for a GPU."""
+    return x.is_cpu and has_values(x)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether a derivative may be taken with respect to any of these."""
+    given = [x for x in tensors if x is not None]
+    if is_recording() or any(is_transformed(x) for x in given):
+        return True
+    return torch.is_grad_enabled() and any(x.requires_grad for x in given)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mha_lab import KVCache
+from mha_lab.measure import peak_bytes
 
 
 def new(T, B=2, **like):
@@ -37,11 +38,23 @@ def test_appending_does_not_copy_the_history_at_each_token(max_len, most_copied)
     assert copied <= most_copied
 
 
-def test_stores_detached_copies_and_says_so():
-    k, v = new(2, requires_grad=True)
-    with pytest.warns(UserWarning, match="no gradient"):
-        held, _ = KVCache().update(k, v)
-    assert not held.requires_grad and held.data_ptr() != k.data_ptr()
+def test_gradients_reach_the_new_tokens_and_are_refused_for_earlier_ones():
+    cache, (k, v) = KVCache(), new(2, requires_grad=True)
+    cache.update(*new(3))
+    keys, values = cache.update(k, v)
+    grads = torch.autograd.grad(keys.square().sum() + values.square().sum(), (k, v))
+    assert_close(grads, (2 * k, 2 * v))
+    assert not cache.keys.requires_grad
+    with pytest.raises(NotImplementedError, match="no_grad"):
+        cache.update(*new(1))[0].sum().backward()
+
+
+@pytest.mark.parametrize("rows", [[1, 1, 0, 2], [2, 0]])
+def test_reorder_works_in_proportion_to_the_tokens_held(rows):
+    cache, (k, _) = KVCache(max_len=20480), (first := new(100, B=4))
+    cache.update(*first)
+    assert peak_bytes(lambda: cache.reorder(rows)) < 2 * cache.nbytes
+    assert_close(cache.keys, k[rows])
 
 
 def test_a_refused_update_changes_nothing():

@@ -51,6 +51,24 @@ def test_merging_two_empty_parts_has_zero_gradients():
     assert not out.grad.any() and not lse.grad.any()
 
 
+@pytest.mark.parametrize(
+    ("mark", "left"), [(math.inf, 0.0), (-math.inf, 0.0), (-math.inf, math.nan)]
+)
+def test_merging_ignores_a_part_with_no_keys_however_it_is_marked(mark, left):
+    qkv = random_qkv(requires_grad=True)
+    part = attention(*qkv, return_lse=True)
+    empty = torch.full_like(part[0], left), torch.full_like(part[1], mark)
+    for merged in (merge_attention(*part, *empty), merge_attention(*empty, *part)):
+        assert_close(merged, part)
+        grads = [
+            torch.autograd.grad(out.sum() + lse.sum(), qkv, retain_graph=True)
+            for out, lse in (merged, part)
+        ]
+        assert_close(*grads)
+    out, lse = merge_attention(*empty, *empty)
+    assert not out.any() and lse.isneginf().all()
+
+
 def test_merge_names_the_shapes_it_wants():
     out, lse = torch.zeros(2, 3, 4), torch.zeros(2, 3)
     with pytest.raises(ValueError, match="in that order"):
@@ -76,6 +94,8 @@ Z = torch.zeros
         ({"window": 3}, ValueError, "causal=True"),
         ({"window": 0, "causal": True}, ValueError, "1 or more"),
         ({"window": 2.5, "causal": True}, TypeError, "whole number"),
+        ({"window": (4, 0), "causal": True}, TypeError, r"window=n \+ 1"),
+        ({"window": -1, "causal": True}, ValueError, "its -1 is None"),
         ({"causal": torch.ones(7, 9)}, TypeError, "mask="),
         ({"causal": "yes"}, TypeError, "True or False"),
         ({"scale": math.nan}, ValueError, "finite"),

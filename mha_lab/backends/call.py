@@ -25,6 +25,11 @@ class Call:
     def needs_lse(self) -> bool:
         return self.return_lse or self.sinks is not None
 
+    @property
+    def in_linear_memory(self) -> str:
+        """What an error should advise, if T×S is too large."""
+        return 'backend="tiled"' + (" with no dropout" if self.dropout_p else "")
+
 
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     """The same scores from a scale above 0: fused kernels scale their -inf too."""

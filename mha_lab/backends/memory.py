@@ -27,20 +27,23 @@ def check_fits(
     shape: Sequence[int],
     like: Tensor,
     share: int,
-    use: str = 'backend="tiled"',
+    use: str | None = 'backend="tiled"',
 ) -> None:
-    """Allow a [B,H,T,S] tensor of `like`'s dtype 1/`share` of the device's memory."""
+    """Allow a [B,H,T,S] tensor of `like`'s dtype 1/`share` of the device's memory.
+
+    `use` names a way to make the same call without that tensor, if there is one.
+    """
     if like.is_meta or tracing.is_recording():  # it will run elsewhere, at other sizes
         return
     B, H, T, S = shape
     size, total = B * H * T * S * like.element_size(), total_memory(like.device)
     if size * share > total:
+        fix = f"Use {use}, which never materializes it, or pass" if use else "Pass"
         raise TooLargeError(
             f"The {what} [B,H,T,S] = {list(shape)} would take {size / GIB:,.1f} GiB "
             f"in {like.dtype}. The limit on {like.device} is "
             f"{total / share / GIB:,.1f} GiB, 1/{share} of its memory, because several "
-            f"copies are alive at once. Use {use}, which never materializes it, or "
-            "pass fewer queries at a time."
+            f"copies are alive at once. {fix} fewer queries at a time."
         )
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mha_lab import tracing
+from mha_lab.backends import padding
 from mha_lab.backends.call import Call, with_positive_scale
 from mha_lab.backends.memory import check_fits
 from mha_lab.precision import score_dtype
@@ -15,13 +16,15 @@ from mha_lab.precision import score_dtype
 LACKS = ("lse", "weights", "softcap", "sinks", "cu_seqlens")
 
 
+@padding.ignored_by
 def attend(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, None]:
     if call.bias is not None:
         # GPU kernels want the bias in q's dtype, and rounding it would move scores.
         q, k, v = (x.to(score_dtype(x.dtype)) for x in (q, k, v))
     q, scale = with_positive_scale(q, call.scale)
     if _falls_back_to_the_formula(q, k, v, call):
-        check_fits("score matrix", (*q.shape[:3], k.shape[2]), q, share=2)
+        shape = *q.shape[:3], k.shape[2]
+        check_fits("score matrix", shape, q, share=2, use=call.in_linear_memory)
 
     is_causal = _is_plain_causal(call)
     mask, empty = (None, None) if is_causal else _one_mask(q, call)
@@ -39,7 +42,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, None]:
 
     # SDPA hides a key by adding -inf, and NaN - inf is NaN, so one broken key can
     # spoil rows that never see it. On a GPU, looking would stall every call.
-    if out.is_cpu and tracing.has_values(out) and out.sum().isnan():
+    if tracing.is_cheap_to_read(out) and out.sum().isnan():
         broken = ~k.isfinite()
         out = sdpa(q, k.masked_fill(broken, 0), v, dropout_p=call.dropout_p)
         # With equal scores, each query averages `broken` over the keys that it sees.
@@ -72,7 +75,8 @@ def _one_mask(q: Tensor, call: Call) -> tuple[Tensor | None, Tensor | None]:
     if not tracing.is_recording():
         shapes.append(torch.Size((1, 1, rules.T if rules.causal else 1, rules.S)))
         shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        check_fits("mask", shape, q, share=2)  # SDPA turns our bools into floats
+        # SDPA turns our bools into floats.
+        check_fits("mask", shape, q, share=2, use=call.in_linear_memory)
 
     allowed = rules.allowed()
     if bias is not None:
@@ -80,6 +84,10 @@ def _one_mask(q: Tensor, call: Call) -> tuple[Tensor | None, Tensor | None]:
         mask = bias if allowed is None else torch.where(allowed, bias, -math.inf)
         empty = mask.isneginf().all(dim=-1, keepdim=True)
         mask = mask.masked_fill(empty, 0)
+        if not tracing.surely(rules.S == 0):
+            # A shift leaves the softmax alone. Without it, a row of -1e9 would round
+            # the logsumexp that SDPA's backward pass recomputes the weights from.
+            mask = mask - mask.detach().amax(dim=-1, keepdim=True)
     elif allowed is not None:
         empty = ~allowed.any(dim=-1, keepdim=True)
         mask = allowed | empty

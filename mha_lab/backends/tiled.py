@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mha_lab.backends import operators
+from mha_lab.backends import operators, padding
 from mha_lab.backends.call import Call
 from mha_lab.masks import cut
 from mha_lab.precision import score_dtype
@@ -23,6 +23,7 @@ from mha_lab.precision import score_dtype
 LACKS = ("dropout", "weights", "torch.func")
 
 
+@padding.ignored_by
 def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, ...]:
     """Return the output, each row's logsumexp, and the `fix` for its rounding."""
     out, row_max, row_sum = empty_results(q, v)
@@ -71,6 +72,7 @@ def backward(
 ) -> list[Tensor]:
     """Return dq, dk, dv and perhaps d_bias, recomputing the weights from `lse`."""
     out, lse, fix = results
+    k, v = padding.zeroed(k, call), padding.zeroed(v, call)
     tiles = Tiles(q, k, call)
     inputs = [q, k, v]
     if bias_needs_grad and call.bias is not None:
@@ -148,16 +150,19 @@ class Tiles:
         self.buffer = q.new_empty(self.n_batch * per_sequence, dtype=self.dtype)
 
     def of_queries(self) -> Iterator[tuple[slice, slice]]:
+        """No tile holds two packed sequences, so they never meet in a matmul."""
         for batch in _slices(0, self.B, self.n_batch):
-            for rows in _slices(0, self.rules.T, self.n_rows):
-                yield batch, rows
+            for start, stop in self.rules.sequences():
+                for rows in _slices(start, stop, self.n_rows):
+                    yield batch, rows
 
     def of_keys(self, rows: slice) -> Iterator[slice]:
         """Only the keys that some query in `rows` may see: the rest cost nothing."""
         start, _ = self.rules.key_range(rows.start)
         _, stop = self.rules.key_range(rows.stop - 1)
         # A few more masked keys cost less than a B_c that is not a multiple of ALIGN.
-        return _slices(start - start % ALIGN, stop, self.n_cols)
+        first, _ = self.rules.span(rows.start)  # but none from an earlier sequence
+        return _slices(start - (start - first) % ALIGN, stop, self.n_cols)
 
     def load(self, x: Tensor, batch: slice, tokens: slice) -> Tensor:
         """[B,H,T,d] → [BH,R,d], or [B,H_kv,S,d] → [BH,B_c,d], in float32 or wider."""

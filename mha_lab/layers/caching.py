@@ -1,35 +1,60 @@
-"""What a layer does around `KVCache.update`: keep gradients, undo, and warn."""
+"""What a layer does around `KVCache.update`: claim the cache, note padding, undo."""
 
 import functools
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mha_lab import checks, tracing
+from mha_lab import checks, tracing, value_checks
 from mha_lab.cache import KVCache
+from mha_lab.mask_input import MaskLike, read_key_mask
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 CALLER = 7  # the stack level of whoever called the layer, seen from a warning here
+_layer_ids = itertools.count(1)
+
+
+def new_layer_id() -> Tensor:
+    """A tensor, so that torch.compile needs no graph of its own for each layer."""
+    return torch.tensor(next(_layer_ids), device="cpu")
+
+
+def key_mask_of(key: Tensor, given: MaskLike, cache: KVCache | None) -> Tensor | None:
+    """Bools [B,S] for the cached and the new tokens: as given, or as remembered."""
+    B, S = key.shape[0], key.shape[1] + (0 if cache is None else cache.length)
+    if given is not None:
+        return read_key_mask(given, B, S, key.device).expand(B, S)
+    held = None if cache is None else cache._key_mask_for(S)
+    return held if held is None or held.shape[0] == B else None  # `update` checks B
 
 
 def append(
-    cache: KVCache, k: Tensor, v: Tensor, layer: nn.Module
+    cache: KVCache, k: Tensor, v: Tensor, key_mask: Tensor | None, layer_id: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`cache.update(k, v)`, with a path for the gradients of the new tokens."""
-    keys, values = cache.update(k.detach(), v.detach())
+    """`cache.update(k, v)`, for the layer that the cache belongs to."""
+    keys, values = cache.update(k, v)
+    owner = torch.where(cache._owner == 0, layer_id, cache._owner)
+    cache._owner = _check_owner(owner, layer_id)
+    if key_mask is None or (tracing.is_cheap_to_read(key_mask) and key_mask.all()):
+        cache._key_mask = None  # so that later steps need no mask
+    else:
+        cache._key_mask = key_mask.clone(memory_format=torch.contiguous_format)
     if tracing.has_values(v):
-        _warn_if_shared(cache, layer, was_empty=cache.length == v.shape[2])
-        _warn_if_repeated(values, T=v.shape[2])
-    if tracing.is_transformed(k) or tracing.is_transformed(v):  # these need plain ops
-        earlier = cache.length - k.shape[2]
-        keys, values = keys[:, :, :earlier], values[:, :, :earlier]
-        return torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
-    if torch.is_grad_enabled():
-        return _NewTokens.apply(keys, k), _NewTokens.apply(values, v)
+        _warn_if_repeated(values.detach(), T=v.shape[2])
     return keys, values
+
+
+_check_owner = value_checks.define(
+    "owner",
+    lambda owner, layer_id: owner == layer_id,
+    "This KVCache belongs to another layer, whose keys and values it holds. Give each "
+    "layer its own: caches = [KVCache() for _ in layers]. To hand it to a copy of that "
+    "layer, pass copy.copy(cache). To start again, call cache.reset().",
+    extra=", Tensor layer_id",
+)
 
 
 def undo_on_error(forward: Forward) -> Forward:
@@ -40,73 +65,21 @@ def undo_on_error(forward: Forward) -> Forward:
         cache = kwargs.get("cache")
         if not isinstance(cache, KVCache):
             return forward(*args, **kwargs)
-        before = cache._stores, cache._filled
+        before = vars(cache).copy()
         try:
             return forward(*args, **kwargs)
         except BaseException:
-            cache._stores, cache._filled = before
+            vars(cache).update(before)
             raise
 
     return cast(Forward, guarded)
 
 
-class _NewTokens(torch.autograd.Function):
-    """Tells autograd that the last T slots of the cache are a copy of `new`."""
-
-    @staticmethod
-    def forward(ctx: Any, held: Tensor, new: Tensor) -> Tensor:
-        ctx.earlier = held.shape[2] - new.shape[2]
-        return held.view_as(held)
-
-    @staticmethod
-    def backward(ctx: Any, d_held: Tensor) -> tuple[None, Tensor]:
-        d_new = d_held[:, :, ctx.earlier :]
-        return None, _warn_of_lost_gradients(d_new) if ctx.earlier else d_new
-
-
-# An operator, so that a compiled backward pass warns too.
-@torch.library.custom_op("mha_lab::warn_of_lost_gradients", mutates_args=())
-def _warn_of_lost_gradients(d_new: Tensor) -> Tensor:
-    checks.warn(
-        "This backward pass reached a KVCache, whose earlier tokens are detached: "
-        "their keys and values get no gradient. To train through them, run the whole "
-        "sequence in one call, with no cache."
-    )
-    return d_new.clone()
-
-
-_warn_of_lost_gradients.register_fake(torch.Tensor.clone)
-_warn_of_lost_gradients.register_autograd(lambda ctx, grad: grad)
-
-# The layers that have written to each cache since it was empty, the latest last.
-_writers: weakref.WeakKeyDictionary[KVCache, list[weakref.ref[nn.Module]]]
-_writers = weakref.WeakKeyDictionary()
-
-
-def _warn_if_shared(cache: KVCache, layer: nn.Module, was_empty: bool) -> None:
-    refs = [] if was_empty else _writers.get(cache, [])
-    writers = [writer for ref in refs if (writer := ref()) is not None]
-    if writers and writers[-1] is layer:
-        return
-    # A copy of a layer may take over its cache. But layers that take turns are a stack.
-    if writers and (layer in writers or not _same_weights(layer, writers[-1])):
-        checks.warn(
-            "This KVCache holds another layer's keys and values, so this layer will "
-            "attend to them as if they were earlier tokens. Give each layer its own: "
-            "caches = [KVCache() for _ in layers].",
-            stacklevel=CALLER,
-        )
-    others = [writer for writer in writers if writer is not layer]
-    _writers[cache] = [weakref.ref(writer) for writer in (*others, layer)]
-
-
-def _same_weights(a: nn.Module, b: nn.Module) -> bool:
-    pairs = zip(a.parameters(), b.parameters(), strict=False)
-    return all(x.device == y.device and torch.equal(x, y) for x, y in pairs)
-
-
 def _warn_if_repeated(values: Tensor, T: int) -> None:
-    """Values carry no position, so tokens that come again give the same ones."""
+    """A text may really repeat itself, so this is no error.
+
+    Values carry no position, so tokens that come again give the same ones.
+    """
     earlier = values.shape[2] - T
     if T == 1 or not 0 < earlier <= T or not values.numel():
         return

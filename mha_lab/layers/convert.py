@@ -1,7 +1,6 @@
 """Weight surgery behind `MultiHeadAttention.from_torch` and `.to_gqa`."""
 
 import copy
-import warnings
 
 import torch
 from einops import rearrange
@@ -29,10 +28,10 @@ def state_from_torch(module: nn.MultiheadAttention) -> dict[str, Tensor]:
     if type(module).forward is not nn.MultiheadAttention.forward:
         _check_subclass(module)
     if not module.batch_first:
-        warnings.warn(
-            "This module takes [T,B,d_model] (batch_first=False), but its copy takes "
-            "[B,T,d_model]. Transpose your inputs with x.transpose(0, 1).",
-            stacklevel=3,
+        raise ValueError(
+            "This module takes [T,B,d_model] (batch_first=False), but its copy would "
+            "take [B,T,d_model]. Set module.batch_first = True, which changes no "
+            "weight, and give both layers x.transpose(0, 1)."
         )
 
     # Each in_proj stacks Q above K above V.
@@ -62,12 +61,12 @@ def _check_subclass(module: nn.MultiheadAttention) -> None:
         own = own if isinstance(own, Tensor) else own[0]
         same = bool((own - stock).norm() <= 0.01 * stock.norm())
     except Exception as error:  # its forward is the user's code
-        warnings.warn(
-            f"{name} has a forward of its own, which we could not try on (x, x, x): "
-            f"{error!r}. Only its weights are copied, so compare the two outputs.",
-            stacklevel=4,
-        )
-        return
+        raise ValueError(
+            f"{name} has a forward of its own, which failed on (x, x, x) with "
+            f"{error!r}, so a copy might compute something else. To copy only its "
+            "weights, load its state_dict into a plain nn.MultiheadAttention, and "
+            "pass that."
+        ) from error
     if not same:
         raise ValueError(
             f"{name} has a forward of its own, whose output differs from "

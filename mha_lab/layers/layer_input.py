@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mha_lab import backends, checks, tracing
+from mha_lab import backends, checks, tracing, value_checks
+from mha_lab.backends import padding
 from mha_lab.cache import KVCache
 from mha_lab.precision import has_autocast
 
@@ -60,8 +61,8 @@ def check_call(
     cache: object,
     positions: object,
     return_weights: bool,
-) -> None:
-    """Check a call to `MultiHeadAttention`. Its masks are left to `attention`."""
+) -> Tensor:
+    """Check a call to `MultiHeadAttention`, but for its masks, and return `key`."""
     check_tokens("query", query, layer.d_model, layer.w_q)
     if isinstance(key, Tensor) and not key.is_floating_point():
         raise TypeError(
@@ -81,13 +82,8 @@ def check_call(
             f"cache must be a KVCache(), got {type(cache).__name__}. Make one for each "
             "layer, and pass the layer the same one at every step."
         )
-    needs_self_attention = cache is not None or layer.rope_base is not None
-    if needs_self_attention and not (_same(query, key) and _same(query, value)):
-        raise ValueError(
-            "Cross-attention takes neither a cache nor RoPE: both assume that "
-            "queries and keys are the same tokens. For self-attention pass only "
-            "query; for cross-attention drop cache= and rope_base=."
-        )
+    if cache is not None or layer.rope_base is not None:
+        key = _check_self_attention(query, key, value)
     if positions is not None and layer.rope_base is None:
         checks.warn(
             "positions= has no effect, because this layer has no RoPE. Build it with "
@@ -96,14 +92,39 @@ def check_call(
         )
     if return_weights:
         backends.require(layer.backend, ["weights"])
+    return key
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    """Hooks, checkpointing and casts each turn (x, x, x) into three tensors."""
-    if a is b:
-        return True
-    if a.shape != b.shape or torch.compiler.is_compiling():
-        return False
-    if not (tracing.has_values(a) and tracing.has_values(b)):
-        return True
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+def _check_self_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query is key is value:
+        return key
+    # Hooks, checkpointing and casts each turn (x, x, x) into three tensors.
+    if query.shape != key.shape:
+        raise ValueError(CROSS)
+    differs = torch.stack([_differs(query, key), _differs(query, value)])
+    return key + _check_none(differs.to(key.dtype)).sum()
+
+
+def _differs(a: Tensor, b: Tensor) -> Tensor:
+    return ((a != b) & ~(a.isnan() & b.isnan())).any()
+
+
+CROSS = (
+    "Cross-attention takes neither a cache nor RoPE: both assume that queries and keys "
+    "are the same tokens. For self-attention pass only query; for cross-attention "
+    "drop cache= and rope_base=."
+)
+_check_none = value_checks.define("self_attention", lambda x: (x == 0).all(), CROSS)
+
+
+def without_bad_padding(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A NaN in a padded token would reach the gradients of the projections."""
+    if query is key is value:
+        x = padding.made_harmless(query, key_mask)
+        return x, x, x
+    if causal is True or tracing.surely(query.shape[1] == key.shape[1]):
+        query = padding.made_harmless(query, key_mask)
+    key, value = (padding.made_harmless(x, key_mask) for x in (key, value))
+    return query, key, value

@@ -1,7 +1,7 @@
 """The full layer: MHA, GQA and MQA, with RoPE, a cache and any backend."""
 
 import copy
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from mha_lab import backends, checks
 from mha_lab.cache import KVCache
 from mha_lab.functional import TensorOrPair, attention, attention_weights
 from mha_lab.layers import caching, convert
-from mha_lab.layers.layer_input import check_call
+from mha_lab.layers.layer_input import check_call, without_bad_padding
 from mha_lab.mask_input import MaskLike
 from mha_lab.rope import apply_rope, check_base
 
@@ -66,6 +66,7 @@ class MultiHeadAttention(nn.Module):
         self.dropout = checks.probability("dropout", dropout)
         self.rope_base = rope_base
         self.backend = backends.check_name(backend)
+        self._id = caching.new_layer_id()  # by which a cache knows its owner
 
         self.w_q = nn.Linear(d_model, self.num_heads * self.d_h, bias=bias)
         self.w_k = nn.Linear(d_model, self.num_kv_heads * self.d_h, bias=bias)
@@ -91,14 +92,16 @@ class MultiHeadAttention(nn.Module):
         """Map `[B,T,d_model]` to `[B,T,d_model]`.
 
         `mask`, `key_mask`, `score_bias`, `causal` and `window` are as for
-        `attention`. With a cache they cover the cached and the new tokens.
+        `attention`. With a cache they cover the cached and the new tokens, and
+        `key_mask` defaults to the last one given, with the later tokens real.
 
         Args:
             query: The tokens that ask, `[B,T,d_model]`.
             key: For cross-attention, the tokens to look at, `[B,S,d_model]`.
             value: The tokens to read from. The default is `key`.
             cache: Append this call's keys and values, and attend to all that it
-                holds. A call that fails leaves it unchanged. Self-attention only.
+                holds. It must be this layer's own. A call that fails leaves it
+                unchanged. Self-attention only.
             positions: `[T]` or `[B,T]`, for a layer with RoPE. The default counts
                 on from the cache's length.
             return_weights: Also return the weights `[B,H,T,S]`, before dropout.
@@ -106,7 +109,10 @@ class MultiHeadAttention(nn.Module):
         """
         key = query if key is None else key
         value = key if value is None else value
-        check_call(self, query, key, value, cache, positions, return_weights)
+        key = check_call(self, query, key, value, cache, positions, return_weights)
+        key_mask = caching.key_mask_of(key, key_mask, cache)  # [B,S]
+        if key_mask is not None:
+            query, key, value = without_bad_padding(query, key, value, key_mask, causal)
 
         q = self._split_heads(self.w_q(query))  # [B,H,T,d_h]
         k = self._split_heads(self.w_k(key))  # [B,H_kv,S,d_h]
@@ -120,7 +126,7 @@ class MultiHeadAttention(nn.Module):
             k = apply_rope(k, positions, base=self.rope_base)
 
         if cache is not None:
-            k, v = caching.append(cache, k, v, self)  # S = cached + T
+            k, v = caching.append(cache, k, v, key_mask, self._id)  # S = cached + T
 
         heads = attention(
             q, k, v,
@@ -141,7 +147,7 @@ class MultiHeadAttention(nn.Module):
     def from_torch(cls, module: nn.MultiheadAttention) -> Self:
         """Copy an `nn.MultiheadAttention`: weights, dropout, dtype, device and mode.
 
-        The copy is batch first, and in its masks True may attend. `kdim`, `vdim`,
+        In the copy's masks, True may attend. `batch_first=False`, `kdim`, `vdim`,
         `add_bias_kv` and `add_zero_attn` have no match here and are refused, and so
         is a subclass that computes something else.
         """
@@ -172,6 +178,10 @@ class MultiHeadAttention(nn.Module):
         layer = copy.deepcopy(self)
         layer.num_kv_heads, layer.w_k, layer.w_v = H_kv, w_k, w_v
         return layer.train(self.training)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._id = caching.new_layer_id()  # a copy is another layer
 
     def extra_repr(self) -> str:
         sizes = f"H={self.num_heads}, H_kv={self.num_kv_heads}, d_h={self.d_h}"

@@ -11,6 +11,7 @@ from tests.backends.harness import (
     assert_matches_reference,
     backend_results,
     random_qkv,
+    reference_results,
     supporting,
     toy,
 )
@@ -113,6 +114,29 @@ def test_first_tile_all_minus_infinity(backend, device, tile_size):
     bias = [[-math.inf, -math.inf, 0, 0]]
     out = attention(*toy(4, device=device), score_bias=bias, backend=backend)
     assert values(out) == [3.5]
+
+
+@pytest.mark.parametrize("backend", supporting("score_bias"))
+@pytest.mark.parametrize("fill", [-1e9, 1e9, torch.finfo(torch.float32).min])
+def test_a_row_of_huge_bias_still_has_weights_that_sum_to_one(backend, device, fill):
+    q, k, v = random_qkv(1, 1, 1, 4, 4, device=device, requires_grad=True)
+    bias = torch.zeros(4, 4)
+    bias[1] = fill
+    attention(q, k, v, score_bias=bias, backend=backend).sum().backward()
+    assert values(v.grad.sum(dim=2)) == [4] * 8
+
+
+@pytest.mark.parametrize("T", [3, 40])
+@pytest.mark.parametrize("size", [1e5, 1e9])
+def test_gradients_beside_huge_scores(backend, device, T, size):
+    """Small integers, so that float32 holds each score of about 1e5 exactly."""
+    q, k, v = random_qkv(1, 2, 1, T, 40, 16, device=device)
+    q, k = q.round(), k.round() * (size < 1e6)  # at 1e9, all the keys tie
+    q[..., 0], k[..., 0] = 128, size / 32
+    ours = backend_results(backend, (q, k, v), {"causal": True})
+    exact = reference_results(backend, (q, k, v), {"causal": True})
+    assert all(x.isfinite().all() for x in ours.values())
+    assert_close(ours["d_v"], exact["d_v"].float(), atol=1e-4, rtol=1e-4)
 
 
 def test_first_tiles_all_masked(backend, device, tile_size):

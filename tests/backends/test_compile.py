@@ -1,5 +1,6 @@
 """The layer under torch.compile, torch.export, torch.jit.trace and torch.func."""
 
+import copy
 import io
 import subprocess
 import sys
@@ -255,15 +256,43 @@ def test_inductor_decodes_up_to_the_last_slot(backend, mode, max_len):
     assert cache.length == 12 and not cache.keys.requires_grad
 
 
-def test_a_compiled_backward_pass_through_a_cache_is_right_or_warns():
+def test_a_compiled_backward_pass_through_a_cache_is_right_or_raises():
     layer, cache, x = make_layer("naive"), KVCache(), batch(6)[0]
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     with warnings.catch_warnings(action="error", category=UserWarning):
         ours = with_gradients(compiled(x, causal=True, cache=cache), x)
     assert_close(ours, with_gradients(layer(x, causal=True), x))
     step = compiled(batch(1)[0], causal=True, cache=cache)
-    with pytest.warns(UserWarning, match="no gradient"):
+    with pytest.raises(NotImplementedError, match="earlier call"):
         step.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("max_len", [None, 12])
+def test_compiled_steps_remember_padding_and_share_graphs_between_layers(mode, max_len):
+    def step(layer, x, cache):
+        return layer(x, causal=True, cache=cache)
+
+    counter, (x, real) = CompileCounterWithBackend("aot_eager"), batch(10)
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for n, layer in enumerate([make_layer("naive") for _ in range(3)]):
+        cache = KVCache(max_len)
+        with mode():
+            layer(x[:, : 4 + n], key_mask=real[:, : 4 + n], causal=True, cache=cache)
+            steps = [compiled(layer, x[:, [t]], cache) for t in range(4 + n, 10)]
+            whole = layer(x, key_mask=real, causal=True)
+        assert_close(torch.cat(steps, dim=1), whole[:, 4 + n :])
+    assert counter.frame_count == 2  # one step, and any step
+
+
+@torch.no_grad()
+def test_a_compiled_stack_that_shares_one_cache_is_refused():
+    model, (x, _) = Decoder("naive", 8), batch(3)
+    model.layers[1] = copy.deepcopy(model.layers[0])
+    model.caches[1] = cache = model.caches[0]
+    with pytest.raises(ValueError, match="each layer its own"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(x, None)
+    assert cache.length == 0
 
 
 def test_a_failed_compiled_call_says_why_and_changes_no_cache():

@@ -15,6 +15,7 @@ from mha_lab import (
     MultiHeadAttentionFromScratch,
     attention,
     attention_weights,
+    paged_attention,
 )
 from mha_lab.backends import memory
 from mha_lab.measure import peak_bytes
@@ -142,12 +143,19 @@ def test_sdpa_with_gqa_materializes_no_scores_on_a_gpu(dtype):
 
 def test_naive_refuses_a_matrix_that_cannot_fit():
     q = torch.zeros(1).expand(1, 8, 2**20, 64)
-    for call in (
-        lambda: attention(q, q, q, causal=True),
-        lambda: attention_weights(q, q),
-    ):
-        with pytest.raises(ValueError, match='32,768.0 GiB.*backend="tiled"'):
+    for call, advice in [
+        (lambda: attention(q, q, q, causal=True), 'Use backend="tiled", which'),
+        (lambda: attention(q, q, q, dropout_p=0.1), '"tiled" with no dropout'),
+        (lambda: attention_weights(q, q), r"once\. Pass fewer queries"),
+    ]:
+        with pytest.raises(ValueError, match=f"32,768.0 GiB.*{advice}"):
             call()
+
+
+def test_paged_attention_past_the_limit_names_a_backend_that_reads_pages():
+    q, pool = torch.zeros(1).expand(1, 8, 2**20, 64), torch.zeros(1, 8, 16, 64)
+    with pytest.raises(ValueError, match='Use backend="triton"'):
+        paged_attention(q, pool, pool, torch.zeros(1, 2**16).int(), [2**20])
 
 
 @pytest.mark.parametrize(

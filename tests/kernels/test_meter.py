@@ -73,10 +73,11 @@ def test_training_loads_just_the_tiles_that_touch_the_band(T, S, window, causal,
         "lse": T + queries,
         "d_lse": T,
         "delta": queries,
+        "log2_sum": queries,
     }
     assert traffic.read == {name: 4 * n for name, n in numbers.items()}
     numbers = {"out": T * d_v, "dq": T * d_h, "dk": S * d_h, "dv": S * d_v}
-    numbers |= {"lse": T, "delta": T}
+    numbers |= {"lse": T, "delta": T, "log2_sum": T}
     assert traffic.written == {name: 4 * n for name, n in numbers.items()}
 
 

@@ -57,7 +57,18 @@ class Logged(nn.MultiheadAttention):
 
 
 def test_a_subclass_is_copied_only_if_it_computes_the_same():
+    quantizable = torch.ao.nn.quantizable.MultiheadAttention(16, 4, batch_first=True)
     with pytest.raises(ValueError, match="forward of its own"):
-        MultiHeadAttention.from_torch(torch.ao.nn.quantizable.MultiheadAttention(16, 4))
+        MultiHeadAttention.from_torch(quantizable)
     theirs, x = Logged(16, 4, batch_first=True), torch.randn(2, 5, 16)
     assert_close(MultiHeadAttention.from_torch(theirs)(x), theirs(x, x, x)[0])
+
+
+class SelfOnly(nn.MultiheadAttention):
+    def forward(self, x):
+        return 2 * super().forward(x, x, x)[0]
+
+
+def test_a_subclass_that_cannot_be_tried_is_refused():
+    with pytest.raises(ValueError, match="load its state_dict into a plain"):
+        MultiHeadAttention.from_torch(SelfOnly(16, 4, batch_first=True))

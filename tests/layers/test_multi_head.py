@@ -90,11 +90,14 @@ def test_from_torch_copies_dtype_mode_and_dropout():
     assert theirs.in_proj_weight.all()
 
 
-def test_from_torch_warns_that_the_copy_is_batch_first():
+def test_from_torch_refuses_time_first_with_advice_that_works():
     theirs, x = nn.MultiheadAttention(8, 2), torch.randn(5, 3, 8)
-    with pytest.warns(UserWarning, match="transpose"):
-        ours = MultiHeadAttention.from_torch(theirs)
-    assert_close(ours(x.transpose(0, 1)).transpose(0, 1), theirs(x, x, x)[0])
+    expected = theirs(x, x, x)[0]
+    with pytest.raises(ValueError, match="module.batch_first = True"):
+        MultiHeadAttention.from_torch(theirs)
+    theirs.batch_first = True
+    ours = MultiHeadAttention.from_torch(theirs)
+    assert_close(ours(x.transpose(0, 1)).transpose(0, 1), expected)
 
 
 @pytest.mark.parametrize(

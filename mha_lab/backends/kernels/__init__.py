@@ -12,6 +12,8 @@ Only `interpreter` and `compiler` touch Triton's private API, and a call on a GP
 imports neither.
 """
 
+from mha_lab import versions
+
 try:
     import triton  # noqa: F401
 except ModuleNotFoundError as error:
@@ -23,3 +25,4 @@ except ModuleNotFoundError as error:
         'has none. backend="tiled" is the same algorithm in plain PyTorch.',
         name="triton",
     ) from None
+versions.refuse_old("triton")

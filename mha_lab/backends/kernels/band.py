@@ -2,8 +2,10 @@
 
 `band` is `(T, S, window)`. A tile wholly inside the band is an inner tile, and needs
 no test. One that crosses the diagonal, the window's far side or an end of a
-sequence is an edge tile. One outside the band, or between packed sequences, is never
-loaded.
+sequence is an edge tile. One outside the band is never loaded.
+
+A packed sequence is tiled from its own first token, and its end stands in for T and S.
+So no tile holds two sequences, and a NaN in one cannot reach another.
 """
 
 from typing import NamedTuple
@@ -34,6 +36,35 @@ class Plan(NamedTuple):
 
 
 @triton.jit
+def own_tiles(
+    first: tl.tensor, SIZE: tl.constexpr, T: tl.tensor, plan: Plan
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles that start in the SIZE tokens from `first`: the earliest, and how many.
+
+    That is one tile, at `first`, unless sequences are packed.
+    """
+    count = 1
+    if plan.spans is not None:
+        tokens = first + tl.arange(0, SIZE)
+        origins = tl.load(plan.spans + 2 * tokens, mask=tokens < T, other=0)
+        starts = (tokens < T) & ((tokens - origins) % SIZE == 0)
+        first, count = tl.min(tl.where(starts, tokens, T)), tl.sum(starts.to(tl.int32))
+    return first, count
+
+
+@triton.jit
+def band_at(
+    first: tl.tensor, T: tl.tensor, S: tl.tensor, window: tl.tensor, plan: Plan
+) -> tuple[tl.tuple, tl.tensor]:
+    """The band of the tile at `first`, and the token at which the next one starts."""
+    following = first
+    if plan.spans is not None:
+        stop = tl.load(plan.spans + 2 * first + 1)
+        following, T, S = tl.minimum(stop, T - 1), stop, stop
+    return (T, S, window), following
+
+
+@triton.jit
 def key_bounds(
     first: tl.tensor, last: tl.tensor, band: tl.tuple, plan: Plan
 ) -> tuple[tl.tensor, ...]:
@@ -45,10 +76,7 @@ def key_bounds(
         stop = tl.minimum(last, T - 1) + S - T + 1
     if plan.windowed:
         start, inner_start = inner_stop - window, stop - window
-    bounds = (start, inner_start, inner_stop, stop)
-    if plan.spans is not None:
-        bounds = _within_sequences(bounds, first, tl.minimum(last, T - 1), plan.spans)
-    return _whole_tiles(bounds, plan.keys)
+    return _whole_tiles((start, inner_start, inner_stop, stop), plan.keys, first, plan)
 
 
 @triton.jit
@@ -64,37 +92,23 @@ def query_bounds(
     if plan.windowed:
         inner_stop = tl.minimum(start + window, T)
         stop = tl.minimum(inner_start + window, T)
-    bounds = (start, inner_start, inner_stop, stop)
-    if plan.spans is not None:
-        bounds = _within_sequences(bounds, first, tl.minimum(last, S - 1), plan.spans)
-    return _whole_tiles(bounds, plan.rows)
+    return _whole_tiles((start, inner_start, inner_stop, stop), plan.rows, first, plan)
 
 
 @triton.jit
-def _within_sequences(
-    bounds: tl.tuple, first: tl.tensor, last: tl.tensor, spans: tl.tensor
+def _whole_tiles(
+    bounds: tl.tuple, SIZE: tl.constexpr, token: tl.tensor, plan: Plan
 ) -> tuple[tl.tensor, ...]:
-    """Narrow the bounds to the packed sequences of tokens `first..last`.
-
-    If those are two or more, no token is in all of them, and the inner run is empty.
-    """
+    """Round the bounds to the tiles of `token`'s sequence, shrinking the inner run."""
+    origin = 0
+    if plan.spans is not None:
+        origin = tl.load(plan.spans + 2 * token)
     start, inner_start, inner_stop, stop = bounds
-    return (
-        tl.maximum(start, tl.load(spans + 2 * first)),
-        tl.maximum(inner_start, tl.load(spans + 2 * last)),
-        tl.minimum(inner_stop, tl.load(spans + 2 * first + 1)),
-        tl.minimum(stop, tl.load(spans + 2 * last + 1)),
-    )
-
-
-@triton.jit
-def _whole_tiles(bounds: tl.tuple, SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Round the bounds to multiples of SIZE, so that the inner run can only shrink."""
-    start, inner_start, inner_stop, stop = bounds
-    start = tl.maximum(start, 0) // SIZE * SIZE
-    inner_start = (tl.maximum(inner_start, 0) + SIZE - 1) // SIZE * SIZE
-    inner_stop = tl.maximum(inner_stop, 0) // SIZE * SIZE
-    return start, tl.minimum(inner_start, inner_stop), inner_stop, tl.maximum(stop, 0)
+    start = tl.maximum(start - origin, 0) // SIZE * SIZE
+    inner_start = tl.cdiv(tl.maximum(inner_start - origin, 0), SIZE) * SIZE
+    inner_stop = tl.maximum(inner_stop - origin, 0) // SIZE * SIZE
+    inner_start, stop = tl.minimum(inner_start, inner_stop), tl.maximum(stop, 0)
+    return origin + start, origin + inner_start, origin + inner_stop, stop
 
 
 @triton.jit
@@ -122,7 +136,4 @@ def allowed(
         seen &= cols <= rows + (S - T)
     if EDGE and plan.windowed:
         seen &= cols > rows + (S - T - window)
-    if EDGE and plan.spans is not None:
-        seen &= cols >= tl.load(plan.spans + 2 * rows, mask=rows < T, other=0)
-        seen &= cols < tl.load(plan.spans + 2 * rows + 1, mask=rows < T, other=0)
     return seen

@@ -11,7 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from mha_lab.backends.kernels.band import LENGTHS, Plan, allowed, key_bounds
+from mha_lab.backends.kernels.band import (
+    LENGTHS,
+    Plan,
+    allowed,
+    band_at,
+    key_bounds,
+    own_tiles,
+)
 from mha_lab.backends.kernels.softcap import soft_cap
 from mha_lab.backends.kernels.views import View, load_tile, locate, store_tile
 
@@ -30,18 +37,20 @@ def forward_kernel(
     n_tiles = tl.cdiv(T, plan.rows)
     b, h, tile = locate(n_tiles, plan.H)
     # Late queries see the most keys, so start them first.
-    first = (n_tiles - 1 - tile) * plan.rows
-    rows = first + tl.arange(0, plan.rows)[:, None]  # [B_r,1]
+    first, count = own_tiles((n_tiles - 1 - tile) * plan.rows, plan.rows, T, plan)
 
-    band = (T, S, window)
-    bounds = key_bounds(first, first + plan.rows - 1, band, plan)
-    q_tile = load_tile(q, b, h, rows, T)  # [B_r,d_h]
-    out_tile, lse_tile = scan_keys(
-        q_tile, k, v, b, h, h // plan.group, rows,
-        bounds, band, mask, key_mask, scale, plan,
-    )  # fmt: skip
-    store_tile(out, b, h, rows, T, out_tile)
-    tl.store(lse + (b * plan.H + h) * T + rows, lse_tile, mask=rows < T)
+    for _ in range(count):  # once, unless sequences are packed
+        band, following = band_at(first, T, S, window, plan)
+        rows, end = first + tl.arange(0, plan.rows)[:, None], band[0]  # [B_r,1]
+        bounds = key_bounds(first, first + plan.rows - 1, band, plan)
+        q_tile = load_tile(q, b, h, rows, end)  # [B_r,d_h]
+        out_tile, lse_tile = scan_keys(
+            q_tile, k, v, b, h, h // plan.group, rows,
+            bounds, band, mask, key_mask, scale, plan,
+        )  # fmt: skip
+        store_tile(out, b, h, rows, end, out_tile)
+        tl.store(lse + (b * plan.H + h) * T + rows, lse_tile, mask=rows < end)
+        first = following
 
 
 @triton.jit
@@ -61,7 +70,7 @@ def scan_keys(
     # Three runs of tiles. Each call compiles to a loop of its own, so
     # the one over inner tiles carries no test of the band.
     start, inner_start, inner_stop, stop = bounds
-    if plan.windowed or plan.spans is not None:  # tiles on the far side
+    if plan.windowed:  # tiles on the far side
         m, l, acc = scan_run(
             m, l, acc, start, inner_start, q_tile, k, v, b, h, h_kv,
             rows, band, mask, key_mask, scale, plan, EDGE=True,
@@ -96,8 +105,8 @@ def scan_run(
     scale_2 = scale * LOG2_E
     for first in range(start, stop, plan.keys):
         cols = first + tl.arange(0, plan.keys)  # [B_c]
-        k_tile = load_tile(k, b, h_kv, cols[:, None], S, EDGE)
-        v_tile = load_tile(v, b, h_kv, cols[:, None], S, EDGE)
+        k_tile = load_tile(k, b, h_kv, cols[:, None], S, EDGE, key_mask)
+        v_tile = load_tile(v, b, h_kv, cols[:, None], S, EDGE, key_mask)
         seen = allowed(
             b, h, rows, cols[None, :], band, mask, key_mask, plan, EDGE
         )  # fmt: skip

@@ -114,7 +114,8 @@ def backward(
     if d_out.stride(3) != 1:  # as after out.sum(); one copy beats uncoalesced loads
         d_out = d_out.contiguous()
     kernels = _Launcher(q, k, v, call)
-    both = {"d_out": view(d_out), "lse": lse, "delta": torch.empty_like(lse)}
+    from_dq = {name: torch.empty_like(lse) for name in ("delta", "log2_sum")}
+    both = {"d_out": view(d_out), "lse": lse, **from_dq}
 
     tiles = kernels.row.dq
     own = {"out": view(out), "dq": view(dq), "d_lse": d_lse.contiguous()}
@@ -168,7 +169,11 @@ class _Launcher:
         fixed = self.options | {"rows": tiles.rows, "keys": tiles.keys}
         constants = {name: tl.constexpr(value) for name, value in fixed.items()}
         plan = Plan(**constants, softcap=self.softcap, spans=self.spans)
-        threads = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        stages = tiles.stages
+        if self.arguments["key_mask"] is not None and kernel is not dk_dv_kernel:
+            # K and V now wait for the mask's load, which takes half of the pipeline.
+            stages = 2 * stages - 1
+        threads = {"num_warps": tiles.warps, "num_stages": stages}
         launch(kernel, (programs,), **self.arguments, **own, plan=plan, **threads)
 
 

@@ -81,11 +81,12 @@ def address(
 @triton.jit
 def load_tile(
     x: View, b: tl.tensor, h: tl.tensor, tokens: tl.tensor, length: tl.tensor,
-    EDGE: tl.constexpr = True,
+    EDGE: tl.constexpr = True, key_mask: View | None = None,
 ) -> tl.tensor:  # fmt: skip
     """x[b, h, tokens, :] for a column of tokens, padded with zeros.
 
-    EDGE=False promises that every token is below `length`, and saves the test.
+    EDGE=False promises that every token is below `length`, and saves the test. What
+    `key_mask` hides is never read: it may be NaN, and 0 × NaN is NaN.
     """
     features = tl.arange(0, x.padded)[None, :]
     inside = tl.full([1, 1], True, tl.int1)  # the compiler drops a constant mask
@@ -93,6 +94,9 @@ def load_tile(
         inside &= features < x.width
     if EDGE:
         inside &= tokens < length
+    if key_mask is not None:
+        at = b * key_mask.batch + tokens * key_mask.col
+        inside &= tl.load(key_mask.ptr + at, mask=tokens < length, other=0) != 0
     if x.page_size > 0:  # the page takes the place of b, and the slot of the token
         b, tokens, owned = _look_up(x, tokens, length, EDGE)
         inside &= owned

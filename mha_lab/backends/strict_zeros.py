@@ -1,0 +1,64 @@
+"""A matmul in which 0 × NaN is 0, forward and backward.
+
+`naive` multiplies a whole packed row at once, and only weights of 0 keep its sequences
+apart. With a plain matmul, one sequence's NaN would reach all the others.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mha_lab import tracing
+from mha_lab.backends.padding import is_harmless
+from mha_lab.precision import no_autocast
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """[...,i,m] @ [...,m,j], with the same leading axes."""
+    if tracing.is_recording():  # a saved program can hold no backward pass of ours
+        return _product(a, b)
+    return (_Matmul if tracing.is_tracing() else _WithForwardMode).apply(a, b)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    with no_autocast(a.device):
+        if is_harmless(a) and is_harmless(b):
+            return a @ b
+        bad_a, bad_b = ~a.isfinite(), ~b.isfinite()
+        # Count the terms in which a NaN or an infinity meets anything but 0.
+        spoiled = bad_a.float() @ (b != 0).float() + (a != 0).float() @ bad_b.float()
+        finite = a.masked_fill(bad_a, 0) @ b.masked_fill(bad_b, 0)
+        return finite.masked_fill(spoiled > 0, math.nan)
+
+
+class _Matmul(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return _product(a, b)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = ctx.saved_tensors
+        return _product(d_out, b.mT), _product(a.mT, d_out)
+
+
+class _WithForwardMode(_Matmul):
+    """Apart, because torch.compile cannot trace a Function that has a `jvp`."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, d_a: Tensor, d_b: Tensor) -> Tensor:
+        a, b = ctx.saved_tensors
+        return _product(d_a, b) + _product(a, d_b)
