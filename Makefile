@@ -28,7 +28,7 @@ lab: $(READY)
 
 # The package's copy of the chapters' flash cards. Building the book writes it too.
 cards: $(READY)
-	$(BIN)/python -c "from mha_lab.practice.cards import pack_cards; pack_cards('book')"
+	$(BIN)/python -c "from mha_book.cards import pack_cards; pack_cards('book')"
 
 quick: $(READY)
 	$(BIN)/ruff check .
@@ -47,7 +47,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(DENO) lint --no-config book/_practice
-	$(DENO) lint --no-config --rules-exclude=no-unused-vars mha_lab
+	$(DENO) lint --no-config --rules-exclude=no-unused-vars mha_lab book/mha_book
 
 test-package: $(READY)
 	$(PYTEST) -m "not site" --ignore tests/kernels/test_compiler.py

@@ -3,7 +3,7 @@ author: the mha_lab authors
 copyright: "2026"
 only_build_toc_files: true
 # only_build_toc_files still walks every folder, so name the large ones.
-exclude_patterns: [_build, ".*", "**/.*", "venv*", "env*", build, dist, "*.egg-info", node_modules, tests, mha_lab, book/_practice]
+exclude_patterns: [_build, ".*", "**/.*", "venv*", "env*", build, dist, "*.egg-info", node_modules, tests, mha_lab, book/mha_book, book/_practice]
 
 execute:
   execute_notebooks: cache

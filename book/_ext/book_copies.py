@@ -86,7 +86,8 @@ def build_wheel(root: Path, folder: Path) -> Path:
     """Build with the installed setuptools, so that no network is needed."""
     with tempfile.TemporaryDirectory() as scratch:  # keeps build/ out of the checkout
         skip = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(root / "mha_lab", Path(scratch, "mha_lab"), ignore=skip)
+        for package in ("mha_lab", "book/mha_book"):
+            shutil.copytree(root / package, Path(scratch, package), ignore=skip)
         for name in ("pyproject.toml", "README.md"):
             shutil.copy(root / name, scratch)
         program = "import sys, setuptools.build_meta as b; b.build_wheel(sys.argv[1])"

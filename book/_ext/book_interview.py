@@ -24,7 +24,7 @@ def refresh_cards(app: Sphinx, env: BuildEnvironment, *changes: set[str]) -> lis
     runs it, since its metadata opts out of the execution cache. Keying the cache on the
     chapters instead would run all of them after an edit to one.
     """
-    from mha_lab.practice import cards
+    from mha_book import cards
 
     cards.pack_cards(Path(app.srcdir, "book"))
     packed = cards.PACKED.read_bytes()
@@ -41,7 +41,8 @@ def style_cheat_sheet(app: Sphinx, page: str, *context: Any) -> None:
 def write_deck(app: Sphinx, error: Exception | None) -> None:
     if error or app.builder.format != "html" or QUESTIONS not in app.env.found_docs:
         return
-    from mha_lab.practice import anki, cards
+    from mha_book import cards
+    from mha_book.cards import anki
 
     deck = anki.deck_bytes(cards.load_cards())
     Path(app.outdir, QUESTIONS).with_name(anki.FILE_NAME).write_bytes(deck)

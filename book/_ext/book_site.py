@@ -31,9 +31,9 @@ def setup(app: Sphinx) -> dict[str, Any]:
 def prepare_execution(app: Sphinx, config: Config) -> None:
     # The notebooks' kernels inherit this environment.
     os.environ["MHA_LAB_STATIC"] = "1"
-    paths = [str(ROOT), os.environ.get("PYTHONPATH")]
+    paths = [str(ROOT), str(ROOT / "book"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    sys.path.insert(0, str(ROOT))  # for the API page
+    sys.path[:0] = [str(ROOT), str(ROOT / "book")]  # for the API page and the cards
 
     # The cache notices only a change to a notebook, so key it on the package too.
     cache = Path(app.outdir).parent / ".jupyter_cache" / package_hash()
@@ -45,7 +45,7 @@ def prepare_execution(app: Sphinx, config: Config) -> None:
 
 def package_hash() -> str:
     digest = hashlib.sha256()
-    for path in sorted((ROOT / "mha_lab").rglob("*")):
+    for path in sorted([*ROOT.glob("mha_lab/**/*"), *ROOT.glob("book/mha_book/**/*")]):
         if path.is_file() and "__pycache__" not in path.parts:
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

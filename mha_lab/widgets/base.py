@@ -16,16 +16,17 @@ HERE = Path(__file__).parent
 _NOT_STATE = {"layout", "tabbable", "tooltip"}  # ipywidgets' own traits
 
 
-def assets(name: str, *more_scripts: str) -> tuple[str, str]:
+def assets(module: str, *more_scripts: str) -> tuple[str, str]:
     """A widget's JavaScript and CSS, each after the shared part.
 
     They are joined rather than imported, because a widget's module is loaded from
-    a string and has no folder to import from. `name` is the widget's folder, and
-    `more_scripts` names further files in it, to join on after `<name>.js`.
+    a string and has no folder to import from. `module` is the widget's `__file__`, and
+    `more_scripts` names further files beside it, to join on after `<folder>.js`.
     """
-    scripts = [f"{name}/{file}" for file in (f"{name}.js", *more_scripts)]
+    folder = Path(module).parent
+    scripts = [folder / file for file in (f"{folder.name}.js", *more_scripts)]
     script = "".join(map(_read, ["shared.js", *scripts]))
-    css = "".join(map(_read, ["shared.css", f"{name}/{name}.css"]))
+    css = "".join(map(_read, ["shared.css", folder / f"{folder.name}.css"]))
     return script, palette.css_variables() + css
 
 
@@ -73,5 +74,5 @@ class BookWidget(anywidget.AnyWidget):
         return f"<{type(self).__name__}>"  # the default would print every tensor
 
 
-def _read(name: str) -> str:
+def _read(name: str | Path) -> str:
     return (HERE / name).read_text("utf-8")

@@ -15,7 +15,7 @@ from tests.browser import DRAWING, RESPONDS, settle
 
 PLAYGROUND = """\
 import torch
-from mha_lab.widgets.query_playground import QueryPlayground
+from mha_book.figures.query_playground import QueryPlayground
 w = QueryPlayground(torch.tensor([1.0, 0.0]), torch.eye(2), torch.ones(2), ["a", "b"])
 w"""
 MAP = """\
@@ -48,12 +48,12 @@ WIDGETS = {
 }
 SHOW = """\
 import torch
-from mha_lab.practice.cards import load_cards
+from mha_book.cards import load_cards
 from tests.book.pages import BOOK
-from tests.widgets.test_engine_trace import LABELS, LIMITS, TRACE
-from tests.widgets.test_model_gallery import DESIGNS
-from tests.widgets.test_traffic_meter import RUNS, STANDARD
-from tests.widgets.test_training_replay import SNAPSHOTS, TEXT, VOCABULARY, WORDS
+from tests.figures.test_engine_trace import LABELS, LIMITS, TRACE
+from tests.figures.test_model_gallery import DESIGNS
+from tests.figures.test_traffic_meter import RUNS, STANDARD
+from tests.figures.test_training_replay import SNAPSHOTS, TEXT, VOCABULARY, WORDS
 x, shown = torch.arange(16.0).view(8, 2) / 8 - 1, {}
 """
 REMEMBER = """\

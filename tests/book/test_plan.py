@@ -2,11 +2,11 @@
 
 import re
 
-from mha_lab.practice.cards import load_cards
-from mha_lab.practice.exercises import EXERCISES
-from mha_lab.practice.kernels.exercises import KERNEL_EXERCISES
-from mha_lab.widgets.drills import KINDS
-from mha_lab.widgets.flash_cards import FlashCards
+from mha_book.cards import load_cards
+from mha_book.exercises import EXERCISES
+from mha_book.figures.drills import KINDS
+from mha_book.figures.flash_cards import FlashCards
+from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
 from tests.book.pages import BOOK, CHAPTERS, prose
 
 PLAN = (BOOK / "interview/plan.md").read_text("utf-8")

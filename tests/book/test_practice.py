@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from mha_lab.practice.exercises import EXERCISES
+from mha_book.exercises import EXERCISES
 from tests.book.pages import BOOK, CHAPTERS, ROOT, SITE, cells, prose
 
 sys.path.insert(0, str(BOOK / "_ext"))
@@ -87,7 +87,7 @@ def test_the_mock_interview_keeps_the_whiteboards_times():
 
 
 def test_export_knows_the_flash_cards_version():
-    cards = ROOT / "mha_lab/widgets/flash_cards/flash_cards_progress.js"
+    cards = ROOT / "book/mha_book/figures/flash_cards/flash_cards_progress.js"
     written = re.search(r"const VERSION = (\d+)", cards.read_text("utf-8"))[1]
     storage = (FOLDER / "editor/storage.js").read_text("utf-8")
     assert int(written) <= int(re.search(r"card: \{ version: (\d+)", storage)[1])

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mha_lab.practice.cards import load_cards
+from mha_book.cards import load_cards
 from tests.book.pages import BOOK, NOTEBOOKS, ROOT, SITE, cells
 
 # From googlecolab/backend-info. Asking for anything newer would force a restart there.
@@ -39,7 +39,7 @@ assert not check("softmax", lambda x: x).passed
 """
 LIST_CARDS = """
 import json
-from mha_lab.practice.cards import load_cards
+from mha_book.cards import load_cards
 print(json.dumps([vars(card) for card in load_cards()]))
 """
 RUN_NOTEBOOK = """

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import nbformat
 import pytest
 
-from mha_lab.practice.cards import load_cards
-from mha_lab.widgets.drills import KINDS
+from mha_book.cards import load_cards
+from mha_book.figures.drills import KINDS
 from tests.book.pages import BOOK, SITE
 from tests.book.test_publishing import RUN_NOTEBOOK, stranger  # noqa: F401
 from tests.browser import state
@@ -17,7 +17,7 @@ from tests.practice.test_cards import query, write_chapter
 
 def test_a_change_to_the_chapters_reaches_the_page_and_the_deck(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(BOOK / "_ext")
-    monkeypatch.setattr("mha_lab.practice.cards.PACKED", tmp_path / "cards.json")
+    monkeypatch.setattr("mha_book.cards.PACKED", tmp_path / "cards.json")
     from book_interview import QUESTIONS, refresh_cards, write_deck
 
     env = SimpleNamespace(found_docs={QUESTIONS})

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from mha_lab.practice.kernels.exercises import KERNEL_EXERCISES
+from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
 from tests.book.pages import CHAPTERS, NOTEBOOKS, PAGES, cells, prose
 from tests.practice.kernels.wrong import cell as run_cell
 

@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mha_lab.practice.anki import deck_bytes, deck_link
-from mha_lab.practice.cards import Card, load_cards, pack_cards, paragraphs
+from mha_book.cards import Card, load_cards, pack_cards, paragraphs
+from mha_book.cards.anki import deck_bytes, deck_link
 from tests.book.pages import BOOK, CHAPTERS, prose
 
 OPENING = '## Say this out loud\n\n**"What is {}?"**\n\n> One\n> thing.\n>\n> Another.'
@@ -55,12 +55,12 @@ def write_chapter(folder, number, follow_ups, edit=lambda text: text):
 
 
 def test_the_packed_cards_are_up_to_date():
-    fix = "Run `make cards`, and commit mha_lab/practice/cards.json."
+    fix = "Run `make cards`, and commit book/mha_book/cards/cards.json."
     assert load_cards() == load_cards(BOOK), fix
 
 
 def test_packing_again_mends_another_version(tmp_path, monkeypatch):
-    monkeypatch.setattr("mha_lab.practice.cards.PACKED", packed := tmp_path / "c.json")
+    monkeypatch.setattr("mha_book.cards.PACKED", packed := tmp_path / "c.json")
     packed.write_text('{"version": 2}')
     with pytest.raises(ValueError, match="has version 2.*reads version 1.*make cards"):
         load_cards()

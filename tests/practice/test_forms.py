@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import mha_lab
+from mha_book.exercises import EXERCISES
+from mha_book.exercises.base import switched_on
+from mha_book.grader.cases import TIGHT, same
 from mha_lab.practice import check
-from mha_lab.practice.cases import TIGHT, same
-from mha_lab.practice.exercises import EXERCISES
-from mha_lab.practice.exercises.base import switched_on
 from tests.practice.forms import FORMS, IN_NUMPY, block, linear_attention
 from tests.practice.in_numpy import edited
 from tests.practice.test_numpy import PYTORCH_ONLY

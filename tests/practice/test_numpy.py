@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mha_book.exercises import EXERCISES
 from mha_lab.practice import check
-from mha_lab.practice.exercises import EXERCISES
 from tests.practice.in_numpy import MAX, WRONG, build
 
 PYTORCH_ONLY = r"keepdim=|dim=|masked_fill|\.view\(|contiguous|detach|torch\."
@@ -108,7 +108,7 @@ def test_pytorch_loads_only_when_something_needs_it():
 import sys
 import mha_lab
 from tests.practice.in_numpy import build
-check = mha_lab.practice.check
+check = mha_book.grader.check
 assert check("gqa", build("gqa")) and not check("gqa", build("gqa", ("@ v", "@ w")))
 assert "torch" not in sys.modules and "attention" in dir(mha_lab)
 assert check("softmax", lambda x: x.softmax(-1))

@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mha_lab.practice import check, contract, sandbox
-from mha_lab.practice.exercises import EXERCISES
-from mha_lab.practice.exercises.whole_layer import WholeLayer
-from mha_lab.practice.grader import TRITON_EXERCISES
-from mha_lab.practice.kernels.exercises import KERNEL_EXERCISES
+from mha_book.exercises import EXERCISES
+from mha_book.exercises.whole_layer import WholeLayer
+from mha_book.grader import sandbox
+from mha_book.grader.grader import TRITON_EXERCISES
+from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
+from mha_lab.practice import check, contract
 from tests.practice.wrong import SOURCES, WRONG, build
 
 every_exercise = pytest.mark.parametrize("exercise", EXERCISES)

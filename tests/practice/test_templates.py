@@ -2,7 +2,7 @@
 
 import re
 
-from mha_lab.practice.exercises import EXERCISES
+from mha_book.exercises import EXERCISES
 from tests.book.pages import NOTEBOOKS, cells
 
 

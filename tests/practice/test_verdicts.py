@@ -3,9 +3,9 @@
 import pytest
 import torch.nn.functional as F
 
+from mha_book.exercises import EXERCISES
+from mha_book.grader.mistakes import KERNEL_MISTAKES, MISTAKES, TOPICS
 from mha_lab.practice import check
-from mha_lab.practice.exercises import EXERCISES
-from mha_lab.practice.mistakes import KERNEL_MISTAKES, MISTAKES, TOPICS
 from tests.practice import in_numpy, public_layers, right_layers
 from tests.practice.forms import FORMS
 from tests.practice.right_functions import RIGHT

@@ -47,7 +47,7 @@ class AttentionMap(BookWidget):
             NaN, inf or a negative number, or does not match its labels or `axes`.
     """
 
-    _esm, _css = assets("attention_map")
+    _esm, _css = assets(__file__)
 
     layer = traitlets.CInt(0).tag(sync=True)
     head = traitlets.CInt(0).tag(sync=True)

@@ -39,7 +39,7 @@ class ShapeFlow(BookWidget):
         error: The exception that the forward pass raised, or None.
     """
 
-    _esm, _css = assets("shape_flow")
+    _esm, _css = assets(__file__)
 
     step = traitlets.Int(0).tag(sync=True)
     steps = traitlets.List(traitlets.Dict()).tag(sync=True)

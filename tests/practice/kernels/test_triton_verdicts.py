@@ -5,9 +5,9 @@ import re
 import pytest
 import triton
 
+from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
+from mha_book.grader.mistakes import KERNEL_MISTAKES, MISTAKES
 from mha_lab.practice import check
-from mha_lab.practice.kernels.exercises import KERNEL_EXERCISES
-from mha_lab.practice.mistakes import KERNEL_MISTAKES, MISTAKES
 from tests.practice.kernels import plain, styles
 from tests.practice.kernels.wrong import (
     DO_NOT_COMPILE,

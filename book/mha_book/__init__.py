@@ -1,0 +1,1 @@
+"""The course: the grader, the exercises, the cards and the chapters' figures."""

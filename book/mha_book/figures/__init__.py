@@ -1,0 +1,1 @@
+"""The chapters' widgets, each in a folder of its own."""

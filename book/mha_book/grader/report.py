@@ -1,0 +1,156 @@
+"""What the grader found, as plain text for a terminal and HTML for a notebook."""
+
+import html
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+from mha_book.grader.mistakes import CHAPTERS, MISTAKES, NEED_THE_CONTRACT
+from mha_lab import palette
+
+Status = Literal["passed", "failed", "undecided"]
+Block = tuple[Literal["headline", "title", "text", "code"], str]
+
+# Only the border is coloured, so the text suits any theme.
+_BORDERS = {"passed": palette.GOOD, "failed": palette.BAD, "undecided": palette.GREY}
+_STYLES = {
+    "headline": "font-weight:700",
+    "title": "margin:.8em 0 .2em;font-weight:600",
+    "text": "margin:.3em 0",
+    "code": "margin:.4em 0;padding:.5em .6em;border:0;border-radius:4px;"
+    "background:rgba(128,128,128,.12);color:inherit;font-size:.85em;"
+    "line-height:1.35;white-space:pre;overflow-x:auto",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong or, with no `bug`, one thing the grader cannot tell."""
+
+    bug: str | None  # a key of MISTAKES
+    detail: str = ""  # what was seen in this solution
+    example: str = ""  # an input with its expected and actual values
+    adapter: str = ""  # code to copy, with which the grader could call the solution
+
+
+class Contract(str):
+    """An exercise's signature and rules: a plain string that displays readably."""
+
+    def __repr__(self) -> str:
+        signature, rules = self.split("\n\n", 1)
+        return f"{signature}\n\n{textwrap.fill(rules, 79)}"
+
+    def _repr_html_(self) -> str:
+        signature, rules = self.split("\n\n", 1)
+        return _html([("code", signature), ("text", rules)], palette.GREY)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `check`. It displays itself, and is true only if it passed.
+
+    Attributes:
+        exercise: The name of the exercise.
+    """
+
+    exercise: str
+    _chapter: int
+    _contract: str
+    _findings: tuple[Finding, ...]
+    _notes: tuple[str, ...]
+
+    @property
+    def passed(self) -> bool:
+        """Whether the solution is right."""
+        return not self._findings
+
+    @property
+    def status(self) -> Status:
+        """`"passed"`, `"failed"`, or `"undecided"` if the grader cannot tell."""
+        if self.passed:
+            return "passed"
+        return "failed" if self.bugs else "undecided"
+
+    @property
+    def bugs(self) -> list[str]:
+        """Short, stable names of the mistakes; `"mismatch"` for an unknown one."""
+        return list(dict.fromkeys(f.bug for f in self._findings if f.bug))
+
+    @property
+    def message(self) -> str:
+        """The whole report as plain text."""
+        parts = [self._headline()]
+        for kind, text in self._blocks():
+            parts.append(textwrap.indent(text, "    ") if kind == "code" else text)
+        return "\n\n".join(parts)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            line if line.startswith(" ") else textwrap.fill(line, 79)
+            for line in self.message.splitlines()
+        )
+
+    def _repr_html_(self) -> str:
+        border = _BORDERS["undecided" if self._is_blank() else self.status]
+        return _html([("headline", self._headline()), *self._blocks()], border)
+
+    def _is_blank(self) -> bool:
+        return self.bugs == ["not_implemented"]
+
+    def _headline(self) -> str:
+        if self._is_blank():
+            return f"{self.exercise}: not written yet"
+        if any(note.startswith("Warning:") for note in self._notes):
+            return f"{self.exercise}: {self.status}, with a warning"
+        notes = {0: "", 1: ", with a note"}.get(len(self._notes), ", with notes")
+        return f"{self.exercise}: {self.status}{notes}"
+
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = [("text", note) for note in self._notes]
+        chapters = []
+        for i, finding in enumerate(self._findings):
+            if finding.bug:
+                mistake = MISTAKES[finding.bug]
+                if not self._is_blank():
+                    blocks.append(("title", f"{mistake.title} ({finding.bug})"))
+                blocks.append(("text", mistake.explanation))
+                chapters.append(mistake.chapter or self._chapter)
+            if finding.detail:
+                blocks.append(("text", finding.detail))
+            if finding.adapter:
+                blocks.append(("code", finding.adapter))
+            later = [other.example for other in self._findings[i + 1 :]]
+            if finding.example and finding.example not in later:
+                blocks.append(("text", "The smallest test input that shows it:"))
+                blocks.append(("code", finding.example))
+
+        if self.status == "undecided" or NEED_THE_CONTRACT.intersection(self.bugs):
+            signature, rules = self._contract.split("\n\n", 1)
+            blocks += [("title", "The task"), ("code", signature), ("text", rules)]
+        if chapters:
+            names = [f"chapter {n} ({CHAPTERS[n]})" for n in sorted(set(chapters))]
+            verb = "It is taught in" if self._is_blank() else "Reread"
+            blocks.append(("text", f"{verb} {' and '.join(names)}."))
+        return blocks
+
+
+def _html(blocks: list[Block], border: str) -> str:
+    body = ""
+    for kind, text in blocks:
+        # A keyboard can scroll only what it can focus.
+        tag, focus = ("pre", ' tabindex="0"') if kind == "code" else ("div", "")
+        body += f'<{tag}{focus} style="{_STYLES[kind]}">{_escape(text)}</{tag}>'
+    return (
+        '<div class="mha mha-report tex2jax_ignore mathjax_ignore" '
+        'style="color:inherit;box-sizing:border-box;max-width:min(100%,46em);'
+        "padding:.3em 0 .3em .8em;line-height:1.45;overflow-wrap:anywhere;"
+        f'border-left:4px solid {border}">{body}</div>'
+    )
+
+
+def _escape(text: str) -> str:
+    # A lone surrogate in an error message would stop the notebook from saving.
+    return html.escape(text.encode(errors="replace").decode())
