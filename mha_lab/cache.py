@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mha_lab import cache_gradients, cache_input, checks, tracing
+from mha_lab import _checks
+from mha_lab._checks import cache_input
+from mha_lab._torch import cache_gradients, tracing
 
 
 class KVCache:
@@ -31,7 +33,7 @@ class KVCache:
 
     def __init__(self, max_len: int | None = None) -> None:
         if max_len is not None:
-            max_len = checks.positive_int("max_len", max_len)
+            max_len = _checks.positive_int("max_len", max_len)
         self.max_len = max_len
         self.reset()
 

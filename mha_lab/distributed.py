@@ -20,10 +20,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from mha_lab import checks
+from mha_lab import _checks
+from mha_lab._torch.precision import score_dtype
 from mha_lab.functional import attention, merge_attention
 from mha_lab.layers import MultiHeadAttention
-from mha_lab.precision import score_dtype
 
 __all__ = ["ring_attention", "ring_positions", "shard_heads"]
 
@@ -110,9 +110,9 @@ def ring_positions(
     """
     group = _read_group(group)
     rank, n_ranks = group.rank(), group.size()
-    count = 2 * n_ranks if checks.flag("zigzag", zigzag) else n_ranks
+    count = 2 * n_ranks if _checks.flag("zigzag", zigzag) else n_ranks
     mine = [rank, count - 1 - rank] if zigzag else [rank]
-    if checks.positive_int("length", length) % count:
+    if _checks.positive_int("length", length) % count:
         raise ValueError(
             f"{n_ranks} ranks need {count} equal segments, but length={length}. "
             f"Under a causal mask, pad the end to {length + -length % count}."
@@ -185,7 +185,7 @@ class _RingAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        checks.first_derivative_only("ring_attention")
+        _checks.first_derivative_only("ring_attention")
         (q, *shard, out, lse), ring = ctx.saved_tensors, ctx.ring
         n_ranks = ring.group.size()
         dq, *sums = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, *shard))
@@ -278,10 +278,10 @@ class _Ring:
 
     def describe(self, q: Tensor, k: Tensor, v: Tensor) -> str:
         """Check this rank's arguments, and name all that the ranks must share."""
-        causal = checks.flag("causal", self.causal, "The ring takes no masks.")
-        zigzag = checks.flag("zigzag", self.zigzag)
-        checks.queries_and_keys(q, k)
-        checks.keys_and_values(k, v)
+        causal = _checks.flag("causal", self.causal, "The ring takes no masks.")
+        zigzag = _checks.flag("zigzag", self.zigzag)
+        _checks.queries_and_keys(q, k)
+        _checks.keys_and_values(k, v)
         shapes = f"q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)}"
         if q.ndim != 4 or not (q.numel() and v.numel()):
             raise ValueError(

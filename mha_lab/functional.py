@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import backends, checks, tracing
+from mha_lab import _checks, backends
+from mha_lab._checks.mask_input import MaskLike, read_bias, read_rules
+from mha_lab._torch import tracing
+from mha_lab._torch.precision import no_autocast, score_dtype
 from mha_lab.backends import naive, padding
 from mha_lab.backends.call import Call
-from mha_lab.mask_input import MaskLike, read_bias, read_rules
-from mha_lab.precision import no_autocast, score_dtype
 
 # The result is a tensor or a pair, depending on a flag. Overloads would say so
 # exactly, at the price of writing each long signature three times.
@@ -87,8 +88,8 @@ def attention(
         NotImplementedError: The backend cannot do this; the message names one
             that can.
     """
-    checks.queries_and_keys(q, k)
-    checks.keys_and_values(k, v)
+    _checks.queries_and_keys(q, k)
+    _checks.keys_and_values(k, v)
     leading = q.shape[:-1]
     q, k, v = _with_heads(q), _with_heads(k), _with_heads(v)
     masks = {"mask": mask, "key_mask": key_mask, "causal": causal, "window": window}
@@ -129,7 +130,7 @@ def attention_weights(
         `[B,H,T,S]` in the dtype of `q`. A row sums to 1, less its sink's share,
         or is all zeros if its query may see no key.
     """
-    checks.queries_and_keys(q, k)
+    _checks.queries_and_keys(q, k)
     leading = q.shape[:-1]
     q, k = _with_heads(q), _with_heads(k)
     masks = {"mask": mask, "key_mask": key_mask, "causal": causal, "window": window}
@@ -161,8 +162,8 @@ def merge_attention(
         `(out, lse)`, ready to be merged again. A query that saw no key in
         either set keeps its zeros and `lse = -inf`.
     """
-    checks.alike(out_a=out_a, out_b=out_b)
-    checks.alike(lse_a=lse_a, lse_b=lse_b)
+    _checks.alike(out_a=out_a, out_b=out_b)
+    _checks.alike(lse_a=lse_a, lse_b=lse_b)
     rows = out_a.shape[:-1]
     if out_a.shape != out_b.shape or not lse_a.shape == lse_b.shape == rows:
         got = [list(x.shape) for x in (out_a, lse_a, out_b, lse_b)]
@@ -199,7 +200,7 @@ def _without_bad_padding(q: Tensor, k: Tensor, v: Tensor | None, call: Call) -> 
     rules = call.rules
     if rules.key_mask is None or not tracing.needs_grad(q, k, v, call.bias, call.sinks):
         return q
-    if not (rules.causal or tracing.surely(rules.T == rules.S)):
+    if not (rules.causal or tracing.statically_true(rules.T == rules.S)):
         return q  # these queries are not the tokens that key_mask describes
     return padding.made_harmless(q, rules.key_mask[:, 0].expand(-1, -1, rules.S))
 
@@ -222,11 +223,11 @@ def _describe(
     return Call(
         rules=read_rules(shape, q.device, **masks),
         bias=read_bias(score_bias, shape, q.device),
-        scale=checks.finite_number("scale", scale),
-        dropout_p=checks.probability("dropout_p", dropout_p),
+        scale=_checks.finite_number("scale", scale),
+        dropout_p=_checks.probability("dropout_p", dropout_p),
         return_lse=bool(return_lse),
-        softcap=checks.softcap(softcap),
-        sinks=checks.sinks(sinks, q),
+        softcap=_checks.softcap(softcap),
+        sinks=_checks.sinks(sinks, q),
     )
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from mha_lab.tracing import has_values, surely
+from mha_lab._torch.tracing import has_values, statically_true
 
 ALL = slice(None)
 
@@ -80,7 +80,9 @@ class MaskRules:
             return False
         # A key range moves right as we go down, so two corners decide the matter.
         start, stop = self.key_range(rows.stop - 1)[0], self.key_range(rows.start)[1]
-        return surely(start <= cols.start) and surely(cols.stop <= stop)
+        return statically_true(start <= cols.start) and statically_true(
+            cols.stop <= stop
+        )
 
 
 def cut(x: Tensor, batch: slice, rows: slice, cols: slice) -> Tensor:

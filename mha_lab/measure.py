@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from mha_lab import attention, torch_internals
+from mha_lab import attention
+from mha_lab._torch import internals
 
 CPU = torch.device("cpu")
 # Operations that do not read all of their first argument.
@@ -135,7 +136,7 @@ def peak_bytes(function: Callable[[], object], device: torch.device = CPU) -> in
         activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
     ) as recording:
         function()
-    return max(accumulate(torch_internals.allocations(recording), initial=0))
+    return max(accumulate(internals.allocations(recording), initial=0))
 
 
 class Traffic(NamedTuple):
@@ -168,7 +169,7 @@ def traffic(function: Callable[[], object]) -> Traffic:
         moved.append(sum(map(_stored_bytes, read + written)))
         return result
 
-    with torch_internals.dispatch_mode(run):
+    with internals.dispatch_mode(run):
         function()
     return Traffic(len(moved), sum(moved))
 

@@ -13,9 +13,9 @@ from IPython import get_ipython
 from IPython.display import HTML, Markdown, display
 from tqdm import tqdm
 
-from mha_lab import versions
+from mha_lab._checks import versions
+from mha_lab._static import is_static
 from mha_lab.palette import GREY
-from mha_lab.static import is_static
 
 Item = TypeVar("Item")
 _missing: set[str] = set()  # what `optional` could not get

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import checks, paged_input, tracing
+from mha_lab import _checks
+from mha_lab._checks import paged_input
+from mha_lab._checks.mask_input import MaskLike, read_window
+from mha_lab._torch import tracing
 from mha_lab.backends import triton
 from mha_lab.backends.naive import check_scores_fit
 from mha_lab.functional import attention
-from mha_lab.mask_input import MaskLike, read_window
 
 
 def paged_attention(
@@ -56,7 +58,7 @@ def paged_attention(
     block_table, lengths = paged_input.read_table(block_table, lengths, q)
     paged_input.check_untransformed(q, k_pages, v_pages, block_table, lengths)
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
-    options = read_window(window), checks.finite_number("scale", scale), backend
+    options = read_window(window), _checks.finite_number("scale", scale), backend
     run = _operator if tracing.is_tracing() else _ForwardOnly.apply
     return run(q, k_pages, v_pages, block_table, lengths, *options)
 

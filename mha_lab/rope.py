@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mha_lab import checks
-from mha_lab.mask_input import MaskLike
-from mha_lab.precision import score_dtype
+from mha_lab import _checks
+from mha_lab._checks.mask_input import MaskLike
+from mha_lab._torch.precision import score_dtype
 
 
 def apply_rope(
@@ -61,19 +61,19 @@ def apply_rope(
 
 
 def check_base(name: str, base: float) -> None:
-    if checks.finite_number(name, base) <= 0:
+    if _checks.finite_number(name, base) <= 0:
         raise ValueError(f"{name} must be above 0, got {base}. A usual value is 10000.")
 
 
 def _check_pairs(x: Tensor, frequencies: Tensor | None) -> None:
-    checks.float_tensor("x", x)
+    _checks.float_tensor("x", x)
     if x.ndim not in (2, 3, 4) or (frequencies is None and x.shape[-1] % 2):
         raise ValueError(
             f"RoPE rotates pairs of features, so x must be [B,H,T,d_h], [B,T,d_h] or "
             f"[T,d_h] with an even d_h, got {list(x.shape)}."
         )
     if frequencies is not None:
-        checks.float_tensor("frequencies", frequencies)
+        _checks.float_tensor("frequencies", frequencies)
         if frequencies.ndim != 1 or 2 * len(frequencies) > x.shape[-1]:
             raise ValueError(
                 f"frequencies must be [n], one for each pair of features, so n is at "
@@ -84,7 +84,7 @@ def _check_pairs(x: Tensor, frequencies: Tensor | None) -> None:
 
 
 def _read_positions(x: Tensor, given: MaskLike) -> Tensor:
-    positions = checks.tensor_like(given, "positions").to(x.device)
+    positions = _checks.tensor_like(given, "positions").to(x.device)
     if positions.dtype in (torch.bool, torch.float16, torch.bfloat16):
         raise TypeError(
             f"positions is {positions.dtype}, which cannot count far enough (bfloat16 "

@@ -11,7 +11,8 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 
-from mha_lab import MultiHeadAttentionFromScratch, measure, notebook, plots, versions
+from mha_lab import MultiHeadAttentionFromScratch, measure, notebook, plots
+from mha_lab._checks import versions
 
 
 def test_peak_bytes_counts_what_is_alive_at_once():

@@ -10,9 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from mha_lab import measure, torch_internals
+from mha_lab import measure
+from mha_lab._torch import internals
+from mha_lab._torch.internals import UnsupportedTorchError
 from mha_lab.practice import check
-from mha_lab.torch_internals import UnsupportedTorchError
 from mha_lab.widgets import ShapeFlow
 from tests.practice.wrong import build
 
@@ -93,14 +94,14 @@ def test_nothing_reads_another_functions_local_variables():
 
 
 def names_the_piece_the_version_and_the_fix(piece):
-    fix = f'pip install "torch=={torch_internals.TESTED_VERSION}.*"'
+    fix = f'pip install "torch=={internals.TESTED_VERSION}.*"'
     words = map(re.escape, [piece, torch.__version__, fix])
     return pytest.raises(UnsupportedTorchError, match=".*".join(words))
 
 
 def test_the_advised_version_is_the_one_that_the_tests_run_on():
     pins = (ROOT / "requirements.txt").read_text("utf-8")
-    assert f"torch=={torch_internals.TESTED_VERSION}." in pins
+    assert f"torch=={internals.TESTED_VERSION}." in pins
 
 
 @pytest.mark.parametrize("missing", ["module", "class"])

@@ -13,7 +13,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
 from mha_lab.backends import naive, sdpa, tiled, triton
 from mha_lab.backends.call import Call
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mha_lab._checks.memory import check_fits
+from mha_lab._torch.precision import score_dtype
 from mha_lab.backends import padding, strict_zeros
 from mha_lab.backends.call import Call
-from mha_lab.backends.memory import check_fits
-from mha_lab.precision import score_dtype
 
 LACKS: tuple[str, ...] = ()  # the features that this backend refuses: none
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from mha_lab import checks, tracing
+from mha_lab import _checks
+from mha_lab._torch import tracing
+from mha_lab._torch.precision import no_autocast
 from mha_lab.backends.call import Call
 from mha_lab.masks import MaskRules
-from mha_lab.precision import no_autocast
 
 # An operator takes only tensors and numbers, so a Call travels as its fields.
 # Exported programs store these signatures: a new argument goes last, with a default.
@@ -110,7 +111,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _gradients(
     name: str, run: Callable[..., Any], ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Any
 ) -> tuple[Tensor | None, ...]:
-    checks.first_derivative_only(f'backend="{name}"')
+    _checks.first_derivative_only(f'backend="{name}"')
     saved = ctx.saved_tensors
     inputs, results = (*saved[:N_TENSORS], *ctx.options), list(saved[N_TENSORS:])
     grads = run(results, d_out, d_lse, ctx.needs_input_grad[3], *inputs)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
 from mha_lab.backends.call import Call
 
 Attend = Callable[[Tensor, Tensor, Tensor, Call], Any]

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._checks.memory import check_fits
+from mha_lab._torch import tracing
+from mha_lab._torch.precision import score_dtype
 from mha_lab.backends import padding
 from mha_lab.backends.call import Call, with_positive_scale
-from mha_lab.backends.memory import check_fits
-from mha_lab.precision import score_dtype
 
 LACKS = ("lse", "weights", "softcap", "sinks", "cu_seqlens")
 
@@ -36,7 +36,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, None]:
         attn_mask=mask,
         is_causal=is_causal,
         scale=scale,
-        enable_gqa=not tracing.surely(q.shape[1] == k.shape[1]),
+        enable_gqa=not tracing.statically_true(q.shape[1] == k.shape[1]),
     )
     out = sdpa(q, k, v, dropout_p=call.dropout_p)
 
@@ -60,7 +60,7 @@ def _is_plain_causal(call: Call) -> bool:
     rules = call.rules
     others = rules.mask, rules.key_mask, rules.window, call.bias
     only_causal = rules.causal and all(x is None for x in others)
-    return only_causal and tracing.surely(rules.T == rules.S)
+    return only_causal and tracing.statically_true(rules.T == rules.S)
 
 
 def _one_mask(q: Tensor, call: Call) -> tuple[Tensor | None, Tensor | None]:
@@ -84,7 +84,7 @@ def _one_mask(q: Tensor, call: Call) -> tuple[Tensor | None, Tensor | None]:
         mask = bias if allowed is None else torch.where(allowed, bias, -math.inf)
         empty = mask.isneginf().all(dim=-1, keepdim=True)
         mask = mask.masked_fill(empty, 0)
-        if not tracing.surely(rules.S == 0):
+        if not tracing.statically_true(rules.S == 0):
             # A shift leaves the softmax alone. Without it, a row of -1e9 would round
             # the logsumexp that SDPA's backward pass recomputes the weights from.
             mask = mask - mask.detach().amax(dim=-1, keepdim=True)

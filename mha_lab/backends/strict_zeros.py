@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
+from mha_lab._torch.precision import no_autocast
 from mha_lab.backends.padding import is_harmless
-from mha_lab.precision import no_autocast
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mha_lab._torch.precision import score_dtype
 from mha_lab.backends import operators, padding
 from mha_lab.backends.call import Call
 from mha_lab.masks import cut
-from mha_lab.precision import score_dtype
 
 LACKS = ("dropout", "weights", "torch.func")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab.backends.memory import TooLargeError
+from mha_lab._checks.memory import TooLargeError
 from mha_lab.bench.cases import Case
 from mha_lab.bench.contestants import Call, Contestant
 from mha_lab.bench.results import OUT_OF_MEMORY, REFUSED

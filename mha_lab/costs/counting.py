@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.costs.configs import read_config
 from mha_lab.costs.families import FAMILIES
 from mha_lab.costs.model import Model
@@ -75,8 +75,8 @@ def kv_bytes(
     and at `dtype`, though an implementation may hold it in float32.
     """
     m = describe(model)
-    context = checks.positive_int("context", context)
-    batch = checks.positive_int("batch", batch)
+    context = _checks.positive_int("context", context)
+    batch = _checks.positive_int("batch", batch)
     return batch * to_bytes(_cached(m, context) + m.state + m.conv_state, dtype)
 
 
@@ -89,7 +89,7 @@ def parameters(model: ModelLike, *, active: bool = False) -> int:
     """
     m = describe(model)
     w = _weights(m)
-    experts = m.active_experts if checks.flag("active", active) else m.num_experts
+    experts = m.active_experts if _checks.flag("active", active) else m.num_experts
     shared = w.blocks + w.output + w.looked_up + m.vector_parameters
     return shared + experts * (w.expert + w.expert_biases)
 
@@ -112,7 +112,7 @@ def prefill(
             A quantized model's scales are not counted.
         cache_dtype: How the KV cache is stored, if not as `dtype`.
     """
-    m, T = describe(model), checks.positive_int("context", context)
+    m, T = describe(model), _checks.positive_int("context", context)
     # Query i sees min(i, span) keys: a triangle, and then a band.
     pairs = sum(
         layers * (span * (span + 1) // 2 + (T - span) * span)
@@ -136,7 +136,7 @@ def decode(
     `prefill`. Latent attention is counted in its absorbed form, and linear attention
     as three products a token with its state, as in DeltaNet's recurrence.
     """
-    m, S = describe(model), checks.positive_int("context", context)
+    m, S = describe(model), _checks.positive_int("context", context)
     pairs = sum(layers * span for layers, span in _spans(m, S))
     # Absorbed, the latent serves as both key and value.
     d_h, d_v = m.kv_latent or m.d_h, m.kv_latent or m.d_v or m.d_h
@@ -248,7 +248,7 @@ def _cost(
     cache_dtype: torch.dtype | None,
 ) -> Cost:
     """T new tokens per sequence, whose attention multiplies `products` times a head."""
-    B, w = checks.positive_int("batch", batch), _weights(m)
+    B, w = _checks.positive_int("batch", batch), _weights(m)
     read = w.blocks + w.output + m.vector_parameters
     if m.num_experts:
         # An expert is read unless every token in the pass goes elsewhere.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from mha_lab import checks
+from mha_lab import _checks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,10 +91,10 @@ class Model:
             value = getattr(self, field.name)
             if field.type in (int, int | None) and value != field.default:
                 # As a Python int: NumPy's would overflow in a large count of FLOPs.
-                size = checks.positive_int(field.name, value)
+                size = _checks.positive_int(field.name, value)
                 object.__setattr__(self, field.name, size)
             elif field.type is bool:
-                checks.flag(field.name, value)
+                _checks.flag(field.name, value)
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"num_kv_heads={self.num_kv_heads} must divide "

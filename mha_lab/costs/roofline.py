@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from mha_lab import checks
+from mha_lab import _checks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class GPU:
 
     def __post_init__(self) -> None:
         for name in ("flops", "bandwidth", "memory"):
-            if checks.finite_number(name, getattr(self, name)) <= 0:
+            if _checks.finite_number(name, getattr(self, name)) <= 0:
                 raise ValueError(f"{name} must be above 0, got {getattr(self, name)}.")
 
     @property
@@ -37,7 +37,7 @@ class GPU:
 
     def times(self, count: int) -> "GPU":
         """`count` of these as one, with work split evenly and communication free."""
-        count = checks.positive_int("count", count)
+        count = _checks.positive_int("count", count)
         return GPU(
             name=self.name if count == 1 else f"{count} × {self.name}",
             flops=count * self.flops,

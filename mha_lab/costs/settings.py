@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mha_lab import checks
+from mha_lab import _checks
 
 Settings = Mapping[str, Any]
 
@@ -20,7 +20,7 @@ ALIASES = {
 
 
 def size(config: Settings, key: str, default: int | None = None) -> int:
-    return checks.positive_int(key, _given(config, key, default))
+    return _checks.positive_int(key, _given(config, key, default))
 
 
 def count(config: Settings, key: str, default: int | None = None) -> int:
@@ -30,7 +30,7 @@ def count(config: Settings, key: str, default: int | None = None) -> int:
 
 def flag(config: Settings, key: str) -> bool:
     fix = "In config.json, write true or false with no quotes."
-    return config.get(key) is not None and checks.flag(key, config[key], fix)
+    return config.get(key) is not None and _checks.flag(key, config[key], fix)
 
 
 def listed(config: Settings, key: str, of: type) -> list[Any]:

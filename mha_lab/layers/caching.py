@@ -8,9 +8,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from mha_lab import checks, tracing, value_checks
+from mha_lab import _checks
+from mha_lab._checks import value_checks
+from mha_lab._checks.mask_input import MaskLike, read_key_mask
+from mha_lab._torch import tracing
 from mha_lab.cache import KVCache
-from mha_lab.mask_input import MaskLike, read_key_mask
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 CALLER = 7  # the stack level of whoever called the layer, seen from a warning here
@@ -86,7 +88,7 @@ def _warn_if_repeated(values: Tensor, T: int) -> None:
     first, again = values[:, :, :earlier].float(), values[:, :, earlier : 2 * earlier]
     # One token may well come again, as padding and separators do.
     if _close(first, again) and not _close(first, first[:, :, :1]):
-        checks.warn(
+        _checks.warn(
             f"This call starts with the {earlier} token(s) that the KVCache already "
             "holds, so it now holds them twice. Pass only the new tokens, "
             "x[:, cache.length:], or call cache.reset() to start again.",

@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor, nn
 
-from mha_lab import checks
-from mha_lab.backends.memory import check_fits
-from mha_lab.layers.layer_input import check_tokens
-from mha_lab.mask_input import MaskLike, read_mask
+from mha_lab import _checks
+from mha_lab._checks.layer_input import check_tokens
+from mha_lab._checks.mask_input import MaskLike, read_mask
+from mha_lab._checks.memory import check_fits
 
 TILED = 'MultiHeadAttention(..., backend="tiled")'  # it loads this layer's weights
 
@@ -25,7 +25,7 @@ class MultiHeadAttentionFromScratch(nn.Module):
     def __init__(self, d_model: int, num_heads: int) -> None:
         super().__init__()
         self.d_model, self.num_heads = d_model, num_heads
-        self.d_h = checks.head_dim(d_model, num_heads)
+        self.d_h = _checks.head_dim(d_model, num_heads)
         self.w_q = nn.Linear(d_model, d_model, bias=False)
         self.w_k = nn.Linear(d_model, d_model, bias=False)
         self.w_v = nn.Linear(d_model, d_model, bias=False)

@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from mha_lab import backends, checks
+from mha_lab import _checks, backends
+from mha_lab._checks.layer_input import check_call, without_bad_padding
+from mha_lab._checks.mask_input import MaskLike
 from mha_lab.cache import KVCache
 from mha_lab.functional import TensorOrPair, attention, attention_weights
 from mha_lab.layers import caching, convert
-from mha_lab.layers.layer_input import check_call, without_bad_padding
-from mha_lab.mask_input import MaskLike
 from mha_lab.rope import apply_rope, check_base
 
 
@@ -48,14 +48,14 @@ class MultiHeadAttention(nn.Module):
         backend: str = "naive",
     ) -> None:
         super().__init__()
-        self.d_model = checks.positive_int("d_model", d_model)
-        self.num_heads = checks.positive_int("num_heads", num_heads)
-        self.num_kv_heads = checks.kv_heads(
+        self.d_model = _checks.positive_int("d_model", d_model)
+        self.num_heads = _checks.positive_int("num_heads", num_heads)
+        self.num_kv_heads = _checks.kv_heads(
             num_heads if num_kv_heads is None else num_kv_heads, num_heads
         )
         if head_dim is None:
-            head_dim = checks.head_dim(d_model, num_heads)
-        self.d_h = checks.positive_int("head_dim", head_dim)
+            head_dim = _checks.head_dim(d_model, num_heads)
+        self.d_h = _checks.positive_int("head_dim", head_dim)
         if rope_base is not None:
             check_base("rope_base", rope_base)
             if self.d_h % 2:
@@ -63,7 +63,7 @@ class MultiHeadAttention(nn.Module):
                     f"RoPE turns pairs of features, but d_h={self.d_h} is odd. "
                     "Pass an even head_dim."
                 )
-        self.dropout = checks.probability("dropout", dropout)
+        self.dropout = _checks.probability("dropout", dropout)
         self.rope_base = rope_base
         self.backend = backends.check_name(backend)
         self._id = caching.new_layer_id()  # by which a cache knows its owner
@@ -170,7 +170,7 @@ class MultiHeadAttention(nn.Module):
             method: How neighbouring heads become one: their `"mean"`, the
                 `"first"` of them, or fresh `"random"` weights.
         """
-        H_kv = checks.kv_heads(
+        H_kv = _checks.kv_heads(
             num_kv_heads, self.num_kv_heads, "the present num_kv_heads"
         )
         w_k = convert.pool_heads(self.w_k, H_kv, self.d_h, method)

@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from mha_lab import checks
+from mha_lab import _checks
+from mha_lab._checks.layer_input import check_tokens
+from mha_lab._checks.mask_input import MaskLike
 from mha_lab.functional import attention
-from mha_lab.layers.layer_input import check_tokens
-from mha_lab.mask_input import MaskLike
 
 
 class SingleHeadAttention(nn.Module):
@@ -21,8 +21,8 @@ class SingleHeadAttention(nn.Module):
 
     def __init__(self, d_model: int, head_dim: int | None = None) -> None:
         super().__init__()
-        self.d_model = checks.positive_int("d_model", d_model)
-        self.d_h = checks.positive_int(
+        self.d_model = _checks.positive_int("d_model", d_model)
+        self.d_h = _checks.positive_int(
             "head_dim", d_model if head_dim is None else head_dim
         )
         self.w_q = nn.Linear(d_model, self.d_h, bias=False)

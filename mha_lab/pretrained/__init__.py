@@ -3,7 +3,7 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from mha_lab import versions
+from mha_lab._checks import versions
 
 if find_spec("transformers") is None:
     raise ImportError(

@@ -19,9 +19,10 @@ from transformers import (
     masking_utils,
 )
 
-from mha_lab import backends, tracing
+from mha_lab import backends
+from mha_lab._checks.mask_input import read_mask
+from mha_lab._torch import tracing
 from mha_lab.functional import attention, attention_weights
-from mha_lab.mask_input import read_mask
 
 PREFIX = "mha_lab_"
 

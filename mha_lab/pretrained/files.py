@@ -13,8 +13,8 @@ from huggingface_hub import errors, utils
 from safetensors import SafetensorError, safe_open
 from transformers.utils import logging
 
-from mha_lab import checks
-from mha_lab.static import is_static
+from mha_lab import _checks
+from mha_lab._static import is_static
 
 Loaded = TypeVar("Loaded")
 LFS_POINTER = b"version https://git-lfs"
@@ -79,7 +79,7 @@ def check_flags(config: Mapping[str, Any]) -> None:
         if key.endswith("_config") and isinstance(value, Mapping):
             check_flags(value)
         elif isinstance(value, str) and value.lower() in ("true", "false"):
-            checks.flag(key, value, "In config.json, write it with no quotes.")
+            _checks.flag(key, value, "In config.json, write it with no quotes.")
 
 
 @contextmanager

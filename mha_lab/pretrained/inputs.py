@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.pretrained import adapter
 from mha_lab.pretrained.refusals import REASONS, refuse_if
 
@@ -116,10 +116,10 @@ def _real_tokens(
 def _at_offsets(given: Arguments, real: Tensor) -> Tensor:
     """True [B,T] at each offset. As in FlashAttention, they run through all rows."""
     B, T = real.shape
-    offsets = checks.integers(given["cu_seq_lens_q"], "cu_seq_lens_q").to(real.device)
+    offsets = _checks.integers(given["cu_seq_lens_q"], "cu_seq_lens_q").to(real.device)
     of_keys = offsets
     if given.get("cu_seq_lens_k") is not None:
-        of_keys = checks.integers(given["cu_seq_lens_k"], "cu_seq_lens_k").to(offsets)
+        of_keys = _checks.integers(given["cu_seq_lens_k"], "cu_seq_lens_k").to(offsets)
     if offsets.ndim != 1 or offsets.shape[0] < 2 or offsets.shape != of_keys.shape:
         shapes = f"{list(offsets.shape)} and {list(of_keys.shape)}"
         raise ValueError(f"{REASONS['offsets']} Got the shapes {shapes}.")

@@ -16,7 +16,8 @@ from transformers import (
     PreTrainedModel,
 )
 
-from mha_lab import backends, tracing
+from mha_lab import backends
+from mha_lab._torch import tracing
 from mha_lab.pretrained import adapter, files, inputs, packing
 from mha_lab.pretrained.inputs import Arguments, Call
 from mha_lab.pretrained.recording import record

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from mha_lab import checks
-from mha_lab.backends import memory
+from mha_lab import _checks
+from mha_lab._checks import memory
 from mha_lab.pretrained.recording import Record, record
 
 
@@ -66,7 +66,7 @@ def _stack_layers(model: Any, records: list[Record]) -> Tensor:
             "get them one by one, call the model with output_attentions=True."
         )
     if layers != list(range(len(maps))):
-        checks.warn(
+        _checks.warn(
             f"{kind} runs softmax attention in layers {layers}. The maps are theirs, "
             f"in that order, so weights[0] is layer {layers[0]}.",
             stacklevel=3,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
 from mha_lab.pretrained import adapter, inputs
 from mha_lab.pretrained.inputs import Arguments, Call
 from mha_lab.pretrained.refusals import refuse_if

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mha_lab import value_checks
+from mha_lab._checks import value_checks
 
 PACKED = "The row holds packed texts, but "
 OWN_ROWS = " Give each text a row of its own: tokenizer(texts, padding=True)."

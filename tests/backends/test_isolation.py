@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from mha_lab import MultiHeadAttention, attention, attention_weights, tracing
+from mha_lab import MultiHeadAttention, attention, attention_weights
+from mha_lab._torch import tracing
 from mha_lab.measure import peak_bytes
 from tests.backends.harness import (
     LACKS,

@@ -17,7 +17,7 @@ from mha_lab import (
     attention_weights,
     paged_attention,
 )
-from mha_lab.backends import memory
+from mha_lab._checks import memory
 from mha_lab.measure import peak_bytes
 from tests.backends.harness import random_qkv
 

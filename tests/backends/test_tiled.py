@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from mha_lab import attention
+from mha_lab._checks.mask_input import read_rules
 from mha_lab.backends.call import Call
 from mha_lab.backends.tiled import Tiles
-from mha_lab.mask_input import read_rules
 from tests.backends.harness import (
     assert_matches_reference,
     backend_results,

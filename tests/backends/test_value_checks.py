@@ -16,8 +16,8 @@ from mha_lab import (
     MultiHeadAttentionFromScratch,
     attention,
     paged_attention,
-    tracing,
 )
+from mha_lab._torch import tracing
 from tests.backends.harness import random_qkv
 
 pytestmark = [

@@ -152,7 +152,7 @@ def test_unchecked_as_in_a_cuda_graph_the_kernels_stay_inside_their_tensors(
     count_bytes(lambda: outs.append(host.paged(q, k, v, table, lengths, None, 0.25)))
     torch.testing.assert_close(outs[0][0], expected(q, kv)[0].float())
 
-    monkeypatch.setattr("mha_lab.tracing.has_values", lambda x: False)
+    monkeypatch.setattr("mha_lab._torch.tracing.has_values", lambda x: False)
     qkv = random_qkv(1, 1, 1, 50, 50)
     for offsets in ([0, 999], [-99, 20], [50, 30, 7, 40], [25]):
         with override(**dict.fromkeys(["forward", "dq", "dk_dv"], Tiles(16, 16))):

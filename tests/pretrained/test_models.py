@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoModel, StaticCache
 
 from mha_lab import backends
-from mha_lab.backends import memory
+from mha_lab._checks import memory
 from mha_lab.pretrained import adapter, attention_maps, load
 from tests.pretrained.tiny import (
     BACKENDS,

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mha_lab import torch_internals
+from mha_lab._torch import internals
 
 Module, Parameter, from_numpy = nn.Module, nn.Parameter, torch.from_numpy
-UnsupportedTorchError = torch_internals.UnsupportedTorchError
+UnsupportedTorchError = internals.UnsupportedTorchError
 
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
@@ -33,7 +33,7 @@ def default_settings() -> Iterator[None]:
         stack.enter_context(torch.autocast("cpu", enabled=False))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.enter_context(torch_internals.uncompiled())
+        stack.enter_context(internals.uncompiled())
         torch.set_default_dtype(torch.float32)
         torch.default_generator.manual_seed(0)
         yield
@@ -121,7 +121,7 @@ class LiveTensors:
         self.longest_product = 0  # the longest axis that a matmul summed over
         self._sizes: dict[int, int] = {}
         self._total = 0
-        self._mode = torch_internals.dispatch_mode(self._run)
+        self._mode = internals.dispatch_mode(self._run)
 
     def __enter__(self) -> None:
         self._mode.__enter__()

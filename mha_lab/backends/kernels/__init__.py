@@ -12,7 +12,7 @@ Only `interpreter` and `compiler` touch Triton's private API, and a call on a GP
 imports neither.
 """
 
-from mha_lab import versions
+from mha_lab._checks import versions
 
 try:
     import triton  # noqa: F401

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.backends.kernels.views import MIN_DOT
 
 KIB = 1024
@@ -58,9 +58,9 @@ class Tiles:
     stages: int = 2
 
     def __post_init__(self) -> None:
-        checks.positive_int("stages", self.stages)
+        _checks.positive_int("stages", self.stages)
         for name, least in (("rows", MIN_DOT), ("keys", MIN_DOT), ("warps", 1)):
-            n = checks.positive_int(name, getattr(self, name))
+            n = _checks.positive_int(name, getattr(self, name))
             if n < least or n.bit_count() != 1:
                 raise ValueError(
                     f"{name} must be a power of two, {least} or more, got {n}. "
@@ -210,7 +210,7 @@ def override(*, splits: int | None = None, **tiles: Tiles) -> Iterator[None]:
                 f"Expected Tiles for any of {list(Row._fields)}, got {name}={given!r}. "
                 "For example, override(forward=Tiles(64, 64))."
             )
-    if splits is not None and checks.positive_int("splits", splits) > MAX_SPLITS:
+    if splits is not None and _checks.positive_int("splits", splits) > MAX_SPLITS:
         raise ValueError(f"splits must be at most {MAX_SPLITS}, got {splits}.")
     before = _forced_tiles, _forced_splits
     _forced_tiles, _forced_splits = _forced_tiles | tiles, splits or _forced_splits

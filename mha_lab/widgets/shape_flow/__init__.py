@@ -6,7 +6,7 @@ from typing import Any
 import traitlets
 from torch import Tensor
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets, check_index
 from mha_lab.widgets.shape_flow.tracing.axis_names import Axes, Factor, unnamed
 from mha_lab.widgets.shape_flow.tracing.shape_trace import trace
@@ -94,7 +94,7 @@ def _read_sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
     ):
         raise TypeError(f'sizes must map names to sizes, like {{"H": 4}}: {sizes!r}.')
     return {
-        name: checks.positive_int(f"sizes[{name!r}]", n) for name, n in sizes.items()
+        name: _checks.positive_int(f"sizes[{name!r}]", n) for name, n in sizes.items()
     }
 
 

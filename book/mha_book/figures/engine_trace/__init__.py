@@ -5,7 +5,7 @@ from typing import Any
 
 import traitlets
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets
 
 NAMES = "ABCDEF"  # each request has a colour of its own
@@ -47,10 +47,10 @@ class EngineTrace(BookWidget):
         budget: int,
         max_batch: int,
     ) -> None:
-        pages = checks.positive_int("pages", pages)
-        page_size = checks.positive_int("page_size", page_size)
-        budget = checks.positive_int("budget", budget)
-        max_batch = checks.positive_int("max_batch", max_batch)
+        pages = _checks.positive_int("pages", pages)
+        page_size = _checks.positive_int("page_size", page_size)
+        budget = _checks.positive_int("budget", budget)
+        max_batch = _checks.positive_int("max_batch", max_batch)
         _check(trace, labels, pages)
         frames, before = [], {"requests": [_UNSEEN] * len(labels), "cached": []}
         for snapshot in trace:

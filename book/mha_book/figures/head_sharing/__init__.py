@@ -4,7 +4,7 @@ from typing import Any
 
 import traitlets
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets, check_index
 
 MAX_HEADS = 128
@@ -42,12 +42,12 @@ class HeadSharing(BookWidget):
         head_dim: int = 128,
         num_layers: int = 32,
     ) -> None:
-        H = checks.positive_int("num_heads", num_heads)
-        d_h = checks.positive_int("head_dim", head_dim)
-        layers = checks.positive_int("num_layers", num_layers)
+        H = _checks.positive_int("num_heads", num_heads)
+        d_h = _checks.positive_int("head_dim", head_dim)
+        layers = _checks.positive_int("num_layers", num_layers)
         if H > MAX_HEADS:
             raise ValueError(f"The figure has room for {MAX_HEADS} heads, got {H}.")
-        H_kv = checks.kv_heads(checks.positive_int("num_kv_heads", num_kv_heads), H)
+        H_kv = _checks.kv_heads(_checks.positive_int("num_kv_heads", num_kv_heads), H)
         super().__init__()
         flops = [4 * layers * H * d_h * S for S in CONTEXTS]  # QKᵀ and PV, one query
         sizes = {"H": H, "d_h": d_h, "layers": layers}
@@ -58,7 +58,7 @@ class HeadSharing(BookWidget):
 
     @traitlets.validate("num_kv_heads")
     def _equal_groups(self, proposal: Any) -> int:
-        return checks.kv_heads(proposal.value, self.sizes["H"])
+        return _checks.kv_heads(proposal.value, self.sizes["H"])
 
     @traitlets.validate("head")
     def _is_a_head(self, proposal: Any) -> int:

@@ -6,7 +6,7 @@ import torch
 import traitlets
 from torch import Tensor
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets
 
 
@@ -30,7 +30,7 @@ class QueryPlayground(BookWidget):
     names = traitlets.List(traitlets.Unicode()).tag(sync=True)
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, names: Sequence[str]) -> None:
-        checks.alike(q=q, k=k, v=v)
+        _checks.alike(q=q, k=k, v=v)
         S = len(names)
         if not S or (q.shape, k.shape, v.shape) != ((2,), (S, 2), (S,)):
             raise ValueError(

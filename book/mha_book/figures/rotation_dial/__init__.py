@@ -4,7 +4,7 @@ import torch
 import traitlets
 from torch import Tensor
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets
 
 MAX_WIDTH = 16  # one dial per pair, and more than eight do not fit a phone
@@ -36,7 +36,7 @@ class RotationDial(BookWidget):
     pairing = traitlets.Enum(["half", "interleaved"], "half").tag(sync=True)
 
     def __init__(self, q: Tensor, k: Tensor) -> None:
-        checks.alike(q=q, k=k)
+        _checks.alike(q=q, k=k)
         if q.ndim != 1 or q.shape != k.shape or len(q) % 2 or len(q) == 0:
             raise ValueError(
                 f"The dials show one query and one key, so both must be [d_h] with an "

@@ -7,7 +7,7 @@ import torch
 import traitlets
 from torch import Tensor
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.widgets.base import BookWidget, assets, check_index
 
 MAX_TOKENS = 8
@@ -35,8 +35,8 @@ class Strides(BookWidget):
     tensors = traitlets.Dict().tag(sync=True)
 
     def __init__(self, T: int = 3, H: int = 2, d_h: int = 2) -> None:
-        T, H = checks.positive_int("T", T), checks.positive_int("H", H)
-        d_h = checks.positive_int("d_h", d_h)
+        T, H = _checks.positive_int("T", T), _checks.positive_int("H", H)
+        d_h = _checks.positive_int("d_h", d_h)
         if T < 2 or H < 2:
             raise ValueError(
                 f"With T={T} and H={H} the transpose reorders nothing, so there is "

@@ -8,7 +8,7 @@ import torch
 import traitlets
 from torch import Tensor
 
-from mha_lab import checks
+from mha_lab import _checks
 from mha_lab.masks import MaskRules
 from mha_lab.widgets.base import BookWidget, assets
 
@@ -137,8 +137,8 @@ def _to_json(x: Tensor) -> list[list[float | None]]:
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, block_size: int, mask: str) -> None:
-    checks.queries_and_keys(q, k)
-    checks.keys_and_values(k, v)
+    _checks.queries_and_keys(q, k)
+    _checks.keys_and_values(k, v)
     if q.ndim != 2 or not all(
         1 <= len(x) <= MAX_TOKENS and 1 <= x.shape[1] <= MAX_WIDTH for x in (q, k, v)
     ):
@@ -152,7 +152,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, block_size: int, mask: str) -> None:
             "q, k and v must be finite and below 1000 in size, to fit their cells. "
             "Scale them down."
         )
-    if checks.positive_int("block_size", block_size) not in BLOCK_SIZES:
+    if _checks.positive_int("block_size", block_size) not in BLOCK_SIZES:
         raise ValueError(f"block_size must be one of {BLOCK_SIZES}, got {block_size}.")
     if not isinstance(mask, str) or mask not in MASKS:
         raise ValueError(f"mask must be one of {list(MASKS)}, got {mask!r}.")

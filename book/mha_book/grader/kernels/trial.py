@@ -17,7 +17,7 @@ from mha_book.grader.kernels.exercises import Case, KernelExercise
 from mha_book.grader.kernels.pytorch_work import PyTorchWork
 from mha_book.grader.runner import Runner
 from mha_book.grader.sandbox import readers_line
-from mha_lab import torch_internals
+from mha_lab._torch import internals
 from mha_lab.backends.kernels.interpreter import Access, intercept, interpret
 from mha_lab.backends.kernels.runner import Grid, Kernel, redirect, tensors_in
 
@@ -136,7 +136,7 @@ class Trial:
         with (
             intercept(self._launch, self._choose),
             redirect(as_on_a_gpu),
-            torch_internals.dispatch_mode(self.pytorch.run),
+            internals.dispatch_mode(self.pytorch.run),
         ):
             result = self.task.solution(*self.args)
         self.pytorch.consume(first_result(result))

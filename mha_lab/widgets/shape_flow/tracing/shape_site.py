@@ -13,7 +13,7 @@ from torch.nn.modules.module import (
     register_module_forward_pre_hook,
 )
 
-from mha_lab import torch_internals
+from mha_lab._torch import internals
 from mha_lab.widgets.shape_flow.tracing.shape_source import Source, read_source
 
 _LIBRARIES = ("torch", "einops")
@@ -80,7 +80,7 @@ class Sites:
         while frame is not None:
             module, code = frame.f_globals.get("__name__", ""), frame.f_code
             library = module.partition(".")[0]
-            opened = self.inside_torch and torch_internals.is_attention_body(code)
+            opened = self.inside_torch and internals.is_attention_body(code)
             if module.startswith(_TRACER):
                 if code.co_name == "trace":  # the traced call starts here
                     break

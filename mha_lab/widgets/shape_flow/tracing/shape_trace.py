@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mha_lab import torch_internals
+from mha_lab._torch import internals
 from mha_lab.widgets.shape_flow.tracing import (
     axis_names,
     axis_rules,
@@ -63,11 +63,11 @@ def trace(
     result = Trace(tracer.steps)
     with shape_restore.restored([*objects.values(), *inputs]), torch.no_grad():
         try:
-            with torch_internals.uncompiled(), sites.following_layers(), tracer:
+            with internals.uncompiled(), sites.following_layers(), tracer:
                 target(*inputs)
         except _EnoughSteps:
             result.cut_short = True
-        except torch_internals.UnsupportedTorchError:
+        except internals.UnsupportedTorchError:
             raise  # no fault of the forward pass, so not a step to draw
         except Exception as error:
             if not tracer.steps and tracer.failure(error) is None:
@@ -171,7 +171,7 @@ class _Tracer(TorchFunctionMode):
 
     def _look_inside(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Trace the body of nn.MultiheadAttention, which arrives as one call."""
-        body = torch_internals.attention_body(func, types)
+        body = internals.attention_body(func, types)
         self._sites.inside_torch = True
         try:
             with self:

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from mha_lab import backends, checks, tracing
+from mha_lab import _checks, backends
+from mha_lab._checks.mask_input import MaskLike
+from mha_lab._torch import tracing
+from mha_lab._torch.internals import assert_on_device
 from mha_lab.backends import triton
-from mha_lab.mask_input import MaskLike
-from mha_lab.torch_internals import assert_on_device
 
 SMALLEST_PAGE = 16
 TABLE = (
@@ -21,7 +22,7 @@ def check_pages(q: Tensor, k_pages: Tensor, v_pages: Tensor) -> None:
             "paged_attention reads no 8-bit pages. Dequantize them first: "
             "pages.to(q.dtype) * scales."
         )
-    checks.alike(q=q, k_pages=k_pages, v_pages=v_pages)
+    _checks.alike(q=q, k_pages=k_pages, v_pages=v_pages)
     if problem := _mismatch(q, k_pages, v_pages):
         raise ValueError(
             f"Got q {list(q.shape)}, k_pages {list(k_pages.shape)} and v_pages "
@@ -81,8 +82,8 @@ def check_untransformed(*tensors: Tensor) -> None:
 def read_table(
     block_table: MaskLike, lengths: MaskLike, q: Tensor
 ) -> tuple[Tensor, Tensor]:
-    table = checks.integers(block_table, "block_table")
-    lengths = checks.integers(lengths, "lengths")
+    table = _checks.integers(block_table, "block_table")
+    lengths = _checks.integers(lengths, "lengths")
     B = q.shape[0]
     if table.ndim != 2 or table.shape[0] != B or lengths.shape != (B,):
         raise ValueError(

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from mha_lab.torch_internals import asked_once
+from mha_lab._torch.internals import assume_constant_result
 
 
 def is_tracing() -> bool:
@@ -13,7 +13,7 @@ def is_tracing() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-@asked_once
+@assume_constant_result
 def is_recording() -> bool:
     """Whether that graph must also serve other shapes and strides.
 
@@ -23,7 +23,7 @@ def is_recording() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def surely(condition: bool) -> bool:
+def statically_true(condition: bool) -> bool:
     """Whether a test of sizes holds now, and for all sizes that a graph may meet."""
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import statically_known_true

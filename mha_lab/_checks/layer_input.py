@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mha_lab import backends, checks, tracing, value_checks
+from mha_lab import _checks, backends
+from mha_lab._checks import value_checks
+from mha_lab._torch import tracing
+from mha_lab._torch.precision import has_autocast
 from mha_lab.backends import padding
 from mha_lab.cache import KVCache
-from mha_lab.precision import has_autocast
 
 
 def check_tokens(name: str, x: Tensor, d_model: int, projection: nn.Module) -> None:
@@ -19,7 +21,7 @@ def check_tokens(name: str, x: Tensor, d_model: int, projection: nn.Module) -> N
             f"{list(x.shape)}. If these are token ids, embed them first, as "
             f"nn.Embedding(vocabulary, {d_model}) does."
         )
-    checks.float_tensor(name, x)
+    _checks.float_tensor(name, x)
     if x.ndim != 3 or x.shape[-1] != d_model:
         fix = (
             f"For one sequence, add a batch axis with {name}[None]."
@@ -85,7 +87,7 @@ def check_call(
     if cache is not None or layer.rope_base is not None:
         key = _check_self_attention(query, key, value)
     if positions is not None and layer.rope_base is None:
-        checks.warn(
+        _checks.warn(
             "positions= has no effect, because this layer has no RoPE. Build it with "
             "rope_base=10000.0, or leave positions out.",
             stacklevel=6,
@@ -124,7 +126,7 @@ def without_bad_padding(
     if query is key is value:
         x = padding.made_harmless(query, key_mask)
         return x, x, x
-    if causal is True or tracing.surely(query.shape[1] == key.shape[1]):
+    if causal is True or tracing.statically_true(query.shape[1] == key.shape[1]):
         query = padding.made_harmless(query, key_mask)
     key, value = (padding.made_harmless(x, key_mask) for x in (key, value))
     return query, key, value

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
 
 GIB = 2**30
 ASSUMED_MEMORY = 16 * GIB  # where the system does not say, as on Windows

@@ -28,7 +28,7 @@ class UnsupportedTorchError(RuntimeError):
         )
 
 
-def asked_once(function: Callable[..., bool]) -> Callable[..., bool]:
+def assume_constant_result(function: Callable[..., bool]) -> Callable[..., bool]:
     """Make torch.compile call `function` and keep the answer, rather than trace it.
 
     This is `torch.compiler.assume_constant_result`, which would load the compiler on

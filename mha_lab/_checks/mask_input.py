@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import checks, tracing, value_checks
+from mha_lab import _checks
+from mha_lab._checks import value_checks
+from mha_lab._torch import tracing
 from mha_lab.masks import MaskRules
 
 MaskLike = Any  # a tensor, a NumPy array or a nested list
@@ -27,7 +29,7 @@ def read_rules(
     cu_seqlens: MaskLike = None,
 ) -> MaskRules:
     """Check a caller's restrictions against scores of shape [B,H,T,S]."""
-    causal = checks.flag("causal", causal, "Pass a tensor as mask=.")
+    causal = _checks.flag("causal", causal, "Pass a tensor as mask=.")
     window = read_window(window)
     if window is not None and not causal:
         raise ValueError(
@@ -38,7 +40,9 @@ def read_rules(
         mask = read_mask(mask, shape, device)
     if key_mask is not None:
         key_mask = read_key_mask(key_mask, shape[0], shape[3], device)[:, None, None]
-    if mask is not None and all(tracing.surely(n == 1) for n in mask.shape[1:3]):
+    if mask is not None and all(
+        tracing.statically_true(n == 1) for n in mask.shape[1:3]
+    ):
         # The same for every head and query, so it marks padding too.
         mask, key_mask = None, mask if key_mask is None else mask & key_mask
     spans = None if cu_seqlens is None else _read_spans(cu_seqlens, shape)
@@ -55,12 +59,12 @@ def read_window(window: int | None) -> int | None:
             "window=n + 1 with causal=True, and its -1 is None. For a band on both "
             "sides, pass it as mask=."
         )
-    return min(checks.positive_int("window", window), ENDLESS)
+    return min(_checks.positive_int("window", window), ENDLESS)
 
 
 def read_mask(given: MaskLike, shape: Sequence[int], device: torch.device) -> Tensor:
     """Bools with the four axes of the scores [B,H,T,S], some perhaps of size 1."""
-    mask = checks.tensor_like(given, "mask")
+    mask = _checks.tensor_like(given, "mask")
     return _to_bool(_to_4d(mask, "mask", shape), "mask").to(device)
 
 
@@ -70,7 +74,7 @@ def read_bias(
     """Check `score_bias`, and give it the four axes of the scores [B,H,T,S]."""
     if given is None:
         return None
-    bias = checks.tensor_like(given, "score_bias")
+    bias = _checks.tensor_like(given, "score_bias")
     if bias.dtype == torch.bool or bias.is_complex():
         raise TypeError(
             f"score_bias is added to the scores, so it must hold real numbers, got "
@@ -83,7 +87,7 @@ def read_bias(
 
 def read_key_mask(given: MaskLike, B: int, S: int, device: torch.device) -> Tensor:
     """Bools that broadcast to [B,S]."""
-    key_mask = checks.tensor_like(given, "key_mask")
+    key_mask = _checks.tensor_like(given, "key_mask")
     rows = key_mask[None] if key_mask.ndim == 1 else key_mask
     if rows.ndim != 2 or rows.shape[1] != S or not _broadcasts(rows.shape[0], B):
         raise ValueError(
@@ -100,7 +104,7 @@ def _read_spans(given: MaskLike, shape: Sequence[int]) -> Tensor:
     They stay on the offsets' device. From the CPU, Python reads them with no wait.
     """
     B, _, T, S = shape
-    offsets = checks.integers(given, "cu_seqlens")
+    offsets = _checks.integers(given, "cu_seqlens")
     if B != 1 or T != S:
         raise ValueError(
             "cu_seqlens packs sequences into one row, so it needs B = 1 and T = S, got "

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import tracing
+from mha_lab._torch import tracing
 
 UNREACHABLE = (
     "This KVCache holds tokens that an earlier call cached with gradients on, and no "

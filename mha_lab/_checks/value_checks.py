@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import tracing
-from mha_lab.torch_internals import assert_on_device
+from mha_lab._torch import tracing
+from mha_lab._torch.internals import assert_on_device
 
 
 def define(

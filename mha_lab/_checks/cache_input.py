@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mha_lab import checks, tracing, value_checks
+from mha_lab import _checks
+from mha_lab._checks import value_checks
+from mha_lab._torch import tracing
 
 
 def check_update(
@@ -18,7 +20,7 @@ def check_update(
             "keep today's length for ever. Use torch.compile, or pass the past keys "
             "and values as tensors, join the new ones on, and call attention()."
         )
-    checks.keys_and_values(k, v)
+    _checks.keys_and_values(k, v)
     if k.ndim != 4:
         raise ValueError(
             f"The cache takes k and v as [B,H_kv,T,d], got {list(k.shape)}. "
@@ -66,7 +68,7 @@ def read_length(length: Any, held: int) -> int:
 
 def read_index(given: Any, keys: Tensor) -> Tensor:
     """`reorder`'s argument, as int64 on the cache's device."""
-    index, B = checks.tensor_like(given, "index"), keys.shape[0]
+    index, B = _checks.tensor_like(given, "index"), keys.shape[0]
     if index.dtype == torch.bool:
         raise TypeError(
             "index must hold row numbers, got bools. To keep the rows that are True, "

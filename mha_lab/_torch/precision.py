@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from mha_lab.torch_internals import asked_once
+from mha_lab._torch.internals import assume_constant_result
 
 
 def score_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -12,7 +12,7 @@ def score_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-@asked_once
+@assume_constant_result
 def has_autocast(device_type: str) -> bool:
     return torch.amp.is_autocast_available(device_type)
 
