@@ -16,7 +16,7 @@ import torch
 pytest.importorskip("triton")
 
 from mha_lab.backends.kernels.compiler import compile_for
-from mha_lab.backends.kernels.meter import count_bytes
+from mha_lab.backends.kernels.cpu.meter import count_bytes
 from mha_lab.backends.kernels.table import CARDS, Tiles, override
 from mha_lab.bench import __main__ as command
 from mha_lab.bench import contestants, results

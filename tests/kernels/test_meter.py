@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mha_lab import attention, paged_attention
 from mha_lab.backends.kernels import host
-from mha_lab.backends.kernels.meter import count_bytes
+from mha_lab.backends.kernels.cpu.meter import count_bytes
 from mha_lab.backends.kernels.runner import launch
 from mha_lab.backends.kernels.table import Tiles, override
 from mha_lab.measure import peak_bytes

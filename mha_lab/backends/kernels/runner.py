@@ -50,7 +50,7 @@ def launch(kernel: Kernel, grid: Grid, /, *args: Any, **kwargs: Any) -> None:
             kernel[grid](*args, **kwargs)
     elif device.type == "cpu":
         # Late, so that a call on a GPU never touches Triton's private API.
-        from mha_lab.backends.kernels.interpreter import interpret
+        from mha_lab.backends.kernels.cpu.interpreter import interpret
 
         interpret(kernel, grid, args, kwargs)
     elif device.type != "meta":  # which has shapes, and nothing to compute

@@ -18,7 +18,7 @@ from mha_book.grader.kernels.pytorch_work import PyTorchWork
 from mha_book.grader.runner import Runner
 from mha_book.grader.sandbox import readers_line
 from mha_lab._torch import internals
-from mha_lab.backends.kernels.interpreter import Access, intercept, interpret
+from mha_lab.backends.kernels.cpu.interpreter import Access, intercept, interpret
 from mha_lab.backends.kernels.runner import Grid, Kernel, redirect, tensors_in
 
 MAX_OPERATIONS = 150_000  # in one launch; a kernel with small tiles needs a tenth

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from mha_lab.backends.kernels.interpreter import Access, interpret
+from mha_lab.backends.kernels.cpu.interpreter import Access, interpret
 from mha_lab.backends.kernels.runner import Grid, Kernel, redirect, tensors_in
 from mha_lab.backends.kernels.table import Card, read_card
 
