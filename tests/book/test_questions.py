@@ -12,7 +12,7 @@ from mha_book.figures.drills import KINDS
 from tests.book.pages import BOOK, SITE
 from tests.book.test_publishing import RUN_NOTEBOOK, stranger  # noqa: F401
 from tests.browser import state
-from tests.practice.test_cards import query, write_chapter
+from tests.cards.test_cards import query, write_chapter
 
 
 def test_a_change_to_the_chapters_reaches_the_page_and_the_deck(tmp_path, monkeypatch):

@@ -7,7 +7,10 @@ from mha_book.cards import Card, load_cards
 from mha_book.figures.flash_cards import FlashCards
 from tests.browser import scrolls_sideways, state
 
-CARDS = [Card(1 + n // 10, "Title", f"Q{n}?", f"A{n}.", n % 10 == 0) for n in range(12)]
+CARDS = [
+    Card(1 + n // 10, "Title", f"Q{n}?", f"A{n}.", n % 10 == 0, id=f"q{n}")
+    for n in range(12)
+]
 KEYS = [f"mha_lab.card.{card.id}" for card in CARDS]
 MISSED, SHAKY, GOT_IT = "123"
 DONE = "Nothing left to ask for now."
@@ -15,7 +18,9 @@ HOUR = 3_600_000
 RECORD = r"mha_lab\.(card|unreadable)\."
 # A spoken answer and a follow-up for each chapter.
 BOOK = [
-    Card(chapter, "Title", f"{chapter}{part}?", "A.", part == "s")
+    Card(
+        chapter, "Title", f"{chapter}{part}?", "A.", part == "s", id=f"{chapter}{part}"
+    )
     for chapter in range(1, 12)
     for part in "sf"
 ]
@@ -317,7 +322,9 @@ def test_version_1_records_migrate_whole(open_widget):
 
 
 def test_a_range_steps_over_a_missing_chapter(open_widget):
-    cards = FlashCards([Card(n, "Title", f"{n}?", "A.") for n in (12, 13, 15)])
+    cards = FlashCards(
+        [Card(n, "Title", f"{n}?", "A.", id=str(n)) for n in (12, 13, 15)]
+    )
     cards.group = "13-15"
     page = open_widget(cards)
     last = page.get_by_label("Up to").locator("option")
@@ -401,7 +408,7 @@ def test_space_turns_the_card_after_a_click_on_any_control(open_widget):
 
 def test_the_real_cards_by_touch_on_a_phone(open_widget):
     text = "</script><img src=x onerror=alert(1)> $x$"
-    cards = [Card(1, "Title", text, f"**{text}** `{text}`"), *load_cards()]
+    cards = [Card(1, "Title", text, f"**{text}** `{text}`", id="x"), *load_cards()]
     page = open_widget(FlashCards(cards), width=360, touch=True)
     record = '{"version": 2, "rating": "shaky", "streak": 0, "due": 0, "misses": 12}'
     page.tap(".mha-card")

@@ -1,18 +1,16 @@
 """Flash cards. Each is written in a chapter, and the package ships a generated copy."""
 
-import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
-from mha_book.grader.chapters import read_chapter
+from mha_book.cards.chapters import read_chapter
 
 CHAPTER_FILES = "[0-9][0-9]_*.ipynb"
 PACKED = Path(__file__).with_name("cards.json")
-PACKED_VERSION = 1
 
 # With no rule for HTML, links or images, these stay the text that was typed.
 MARKS = MarkdownIt("zero").enable(["backticks", "emphasis", "escape", "entity"])
@@ -32,7 +30,7 @@ class Card:
         spoken: It is the chapter's "Say this out loud", rather than a follow-up.
         id: What saved progress and Anki know the card by. A chapter gives it in a
             comment after the question, so that the card can be reworded or moved and
-            keep its history. Without one it is a hash of the question.
+            keep its history.
     """
 
     chapter: int
@@ -40,13 +38,7 @@ class Card:
     question: str
     answer: str
     spoken: bool = False
-    id: str = ""
-
-    def __post_init__(self) -> None:
-        # Downloaded chapters may give no ids, so this recipe must never change.
-        words = " ".join(self.question.casefold().split())
-        digest = hashlib.sha256(words.encode()).hexdigest()[:12]
-        object.__setattr__(self, "id", self.id or digest)
+    id: str = field(kw_only=True)
 
 
 def load_cards(folder: Path | str | None = None) -> list[Card]:
@@ -57,31 +49,23 @@ def load_cards(folder: Path | str | None = None) -> list[Card]:
 
     Raises:
         FileNotFoundError: There are no chapters there.
-        ValueError: A card is malformed, or two cards have one id.
+        ValueError: A card is malformed or has no id, or two cards have one id.
     """
-    return _unpack() if folder is None else _collect(Path(folder))
+    if folder is not None:
+        return _collect(Path(folder))
+    packed = json.loads(PACKED.read_text("utf-8"))
+    return [Card(**fields) for fields in packed["cards"]]
 
 
 def pack_cards(folder: Path | str) -> None:
     """Make the chapters in `folder` the source of what `load_cards()` returns."""
     packed = {
-        "version": PACKED_VERSION,
         "note": "Do not edit. `make cards` writes this file from the chapters.",
         "cards": [vars(card) for card in load_cards(folder)],
     }
     text = json.dumps(packed, ensure_ascii=False, indent=1) + "\n"
     if not PACKED.exists() or PACKED.read_text("utf-8") != text:  # it may be in use
         PACKED.write_text(text, "utf-8", newline="\n")
-
-
-def _unpack() -> list[Card]:
-    packed = json.loads(PACKED.read_text("utf-8"))
-    if packed["version"] != PACKED_VERSION:
-        raise ValueError(
-            f"{PACKED} has version {packed['version']}, and this mha_lab reads version "
-            f"{PACKED_VERSION}. Reinstall mha_lab, or in a checkout run `make cards`."
-        )
-    return [Card(**fields) for fields in packed["cards"]]
 
 
 def _collect(folder: Path) -> list[Card]:

@@ -19,7 +19,7 @@ from mha_book.cards import Card, load_cards, pack_cards, paragraphs
 from mha_book.cards.anki import deck_bytes, deck_link
 from tests.book.pages import BOOK, CHAPTERS, prose
 
-OPENING = '## Say this out loud\n\n**"What is {}?"**\n\n> One\n> thing.\n>\n> Another.'
+OPENING = '## Say this out loud\n\n**"What is {}?"** {}\n\n> One\n> thing.\n>\n> More.'
 FOLD = "<details>\n<summary>{}</summary>\n\n{}\n\n</details>"
 
 # Readers' saved progress and Anki notes are filed under these.
@@ -45,9 +45,12 @@ local-and-global-layers sink-or-gate why-yarn sinks-from-logsumexp
 
 
 def write_chapter(folder, number, follow_ups, edit=lambda text: text):
+    """Follow-ups are (question, answer). Their ids are 1-a, 1-b... in chapter 1."""
     parts = [f"# {number}. Title", FOLD.format("Not a card?", "No.")]
-    parts += [OPENING.format(number), "## Follow-ups to expect"]
-    parts += [FOLD.format(*pair) for pair in follow_ups]
+    parts += [OPENING.format(number, f"<!-- card {number} -->")]
+    parts += ["## Follow-ups to expect"]
+    for letter, (question, answer) in zip("abc", follow_ups, strict=False):
+        parts += [FOLD.format(f"{question} <!-- card {number}-{letter} -->", answer)]
     parts += ["## Your turn", FOLD.format("Hint", "Not a card either.")]
     cells = [{"cell_type": "markdown", "source": [edit(part)]} for part in parts]
     cells.insert(1, {"cell_type": "code", "source": "## Say this out loud"})
@@ -59,11 +62,8 @@ def test_the_packed_cards_are_up_to_date():
     assert load_cards() == load_cards(BOOK), fix
 
 
-def test_packing_again_mends_another_version(tmp_path, monkeypatch):
-    monkeypatch.setattr("mha_book.cards.PACKED", packed := tmp_path / "c.json")
-    packed.write_text('{"version": 2}')
-    with pytest.raises(ValueError, match="has version 2.*reads version 1.*make cards"):
-        load_cards()
+def test_packed_cards_load_as_they_were_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("mha_book.cards.PACKED", tmp_path / "cards.json")
     write_chapter(tmp_path, 1, [("√d?", "<b>a</b>")])
     pack_cards(tmp_path)
     assert load_cards() == load_cards(tmp_path)
@@ -86,25 +86,6 @@ def test_every_published_card_keeps_its_id():
     )
 
 
-def test_every_card_in_the_book_states_its_id():
-    for card in load_cards(BOOK):
-        name = next(name for name in CHAPTERS if int(name[:2]) == card.chapter)
-        assert f"<!-- card {card.id} -->" in prose(name), card.question
-
-
-def test_a_reworded_card_keeps_its_id_in_anki_too(tmp_path):
-    def identities(mark, *follow_ups):
-        write_chapter(tmp_path, 1, follow_ups, lambda t: t.replace('?"**', mark))
-        cards = load_cards(tmp_path)
-        notes = query(deck_bytes(cards), "select guid from notes", tmp_path)
-        return [card.question for card in cards], [card.id for card in cards], notes
-
-    _, ids, notes = identities('?"**', ("A?", "a"))
-    spoken, follow_up = (f"<!-- card {id} -->" for id in ids)
-    later = identities(f' now?"** {spoken}', (f"Not A? {follow_up}", "a"))
-    assert later == (["What is 1 now?", "Not A?"], ids, notes)
-
-
 def test_every_card_stands_alone_and_uses_only_what_a_card_can_show():
     for card in load_cards(BOOK):
         spans = [s for p in paragraphs(card.answer) for s in p if isinstance(s, str)]
@@ -116,36 +97,21 @@ def test_every_card_stands_alone_and_uses_only_what_a_card_can_show():
 def test_only_the_two_sections_are_read(tmp_path):
     write_chapter(tmp_path, 3, [("Is a &lt; b?", "Yes.")])
     assert load_cards(tmp_path) == [
-        Card(3, "Title", "What is 3?", "One\nthing.\n\nAnother.", spoken=True),
-        Card(3, "Title", "Is a < b?", "Yes."),
+        Card(3, "Title", "What is 3?", "One\nthing.\n\nMore.", spoken=True, id="3"),
+        Card(3, "Title", "Is a < b?", "Yes.", id="3-a"),
     ]
 
 
 def test_a_comment_in_a_code_block_is_no_heading(tmp_path):
     code = "```python\n# 2. Scale\n## Follow-ups to expect\n```\n\n# 1. Title"
     write_chapter(tmp_path, 1, [("A?", "a")], lambda t: t.replace("# 1. Title", code))
-    assert load_cards(tmp_path)[1:] == [Card(1, "Title", "A?", "a")]
+    assert load_cards(tmp_path)[1:] == [Card(1, "Title", "A?", "a", id="1-a")]
 
 
 def test_a_fold_may_be_on_one_line_and_hold_html(tmp_path):
-    fold = "<details><summary>`A`?</summary><b>a</b></details>"
+    fold = "<details><summary>`A`?<!--card x--></summary><b>a</b></details>"
     write_chapter(tmp_path, 1, [], lambda t: t.replace("expect", f"expect\n{fold}"))
-    assert load_cards(tmp_path)[1:] == [Card(1, "Title", "`A`?", "<b>a</b>")]
-
-
-def test_ids_survive_reordering_moving_new_cards_and_new_answers(tmp_path):
-    write_chapter(tmp_path, 1, [("A?", "a"), ("B?", "b"), ("C?", "c")])
-    before = {card.question: card.id for card in load_cards(tmp_path)}
-    write_chapter(tmp_path, 1, [("New?", "n"), ("C?", "better"), ("A?", "a")])
-    write_chapter(tmp_path, 2, [("B?", "b")])
-    after = {card.question: card.id for card in load_cards(tmp_path)}
-    assert before.items() < after.items()
-    assert len(set(after.values())) == len(after)
-
-
-def test_the_recipe_for_ids_is_frozen():
-    """Readers' saved progress depends on it. This is SHA-256's digest of "abc"."""
-    assert Card(1, "Title", " ABC\n", "Answer.").id == "ba7816bf8f01"
+    assert load_cards(tmp_path)[1:] == [Card(1, "Title", "`A`?", "<b>a</b>", id="x")]
 
 
 @pytest.mark.parametrize(
@@ -158,9 +124,10 @@ def test_the_recipe_for_ids_is_frozen():
         ("\n>", "\n", "a quotation"),
         ("first\n\n</details>", "first", "closing tags"),
         ("first", "", "both a question and an answer"),
-        ("B?", "a?", "so does chapter 1"),
-        ("?</summary>", "? <!-- card x --></summary>", "so does chapter 1"),
-        ("B?", "B? <!-- crad x -->", "an id of the form"),
+        ("card 1-b", "card 1-a", "so does chapter 1"),
+        ("card 1-b", "crad 1-b", "an id of the form .* after 'B"),
+        ("<!-- card 1-b -->", "", "an id of the form .* after 'B"),
+        ("<!-- card 1 -->", "", "an id of the form .* after 'What is 1"),
     ],
 )
 def test_a_malformed_card_is_an_error_and_never_dropped(tmp_path, old, new, message):
@@ -227,20 +194,21 @@ def test_the_deck_has_one_card_for_each_in_order(tmp_path):
         assert f"attention::chapter_{card.chapter:02}" in tags.split()
 
 
-def test_a_later_deck_has_the_same_notes(tmp_path):
-    def identities(cards):
-        sql = "select sfld, guid, mid, did from notes join cards on nid = notes.id"
-        return set(query(deck_bytes(cards), sql, tmp_path))
-
-    a, b, c = (Card(1, "Title", question, "Old.") for question in ("A?", "B?", "C?"))
-    later = identities([c, replace(b, answer="New.", chapter=2), a])
-    assert identities([a, b]) < later
-    assert len({guid for _, guid, *_ in later}) == 3
+def test_a_note_keeps_its_identity_however_its_card_is_reworded_or_moved(tmp_path):
+    """Anki files a reader's history under these numbers, which were released."""
+    sql = "select guid, mid, did from notes join cards on nid = notes.id order by due"
+    card = Card(1, "Title", "A?", "a", id="13ce13e80381")
+    later = replace(card, chapter=2, title="Other", question="B?", answer="b")
+    for cards in ([card], [replace(card, id="new"), later]):
+        *others, note = query(deck_bytes(cards), sql, tmp_path)
+        assert (
+            note == ("n:0&[kvD>9", 1_927_460_358, 1_684_302_917) and note not in others
+        )
 
 
 def test_text_stays_text_in_the_deck(tmp_path):
     text = "<img src=x onerror=alert(1)> [sound:x.mp3] [latex]x[/latex] a<b & c"
-    deck = deck_bytes([Card(1, text, text, f"{text}\x1f`{text}`")])
+    deck = deck_bytes([Card(1, text, text, f"{text}\x1f`{text}`", id="x")])
     [(fields,)] = query(deck, "select flds from notes", tmp_path)
     assert set(re.findall(r"</?(\w+)", fields)) == {"p", "code"} and "[" not in fields
     question, answer, _ = map(html.unescape, fields.split("\x1f"))
@@ -249,7 +217,7 @@ def test_text_stays_text_in_the_deck(tmp_path):
 
 def test_a_live_notebook_embeds_the_deck_or_says_what_it_lacks(tmp_path, monkeypatch):
     monkeypatch.delenv("MHA_LAB_STATIC", raising=False)
-    cards = [Card(1, "Title", "A?", "a")]
+    cards = [Card(1, "Title", "A?", "a", id="1-a")]
     deck = base64.b64decode(re.search(r'base64,([^"]+)', deck_link(cards).data)[1])
     assert query(deck, "select sfld from notes", tmp_path) == [("A?",)]
     monkeypatch.setitem(sys.modules, "genanki", None)
