@@ -2,6 +2,7 @@
 
 import copy
 import random
+import runpy
 
 import numpy as np
 import pytest
@@ -48,6 +49,39 @@ def test_source_from_a_notebook_cell():
     exec(compile(cell, CachingCompiler().cache(cell), "exec"), scope)
     widget = ShapeFlow(scope["f"], torch.ones(2, 3))
     assert ops(widget) == ["x + 1", "é.t()", ".contiguous()"]
+
+
+def test_source_that_spans_lines():
+    def f(x, H=2, d_h=2):
+        # fmt: off
+        y = (
+            x
+            .view(
+                3, d_h, H,
+            )
+            .mT.neg()
+        )
+        # fmt: on
+        return H * y
+
+    sizes = {"H": 2, "d_h": 2}
+    steps = ShapeFlow(f, torch.ones(3, 4), axes="T d_model", sizes=sizes).steps
+    assert [step["source"] for step in steps] == [
+        ["", ".view(\n    3, d_h, H,\n)", ""],
+        ["", ".mT", ".neg()"],
+        [".mT", ".neg()", ""],
+        ["return ", "H * y", ""],
+    ]
+    assert steps[0]["outputs"][0]["names"] == ["T", "d_h", "H"]
+    assert [step["inputs"][0]["variable"] for step in steps] == ["x", None, None, "y"]
+
+
+def test_source_that_was_edited_after_it_ran_is_not_shown(tmp_path):
+    (file := tmp_path / "edited.py").write_text("def f(x):\n    return x.view(3,2)\n")
+    f = runpy.run_path(str(file))["f"]
+    file.write_text("def f(x):\n    return 'another text'\n")
+    (step,) = ShapeFlow(f, torch.ones(6)).steps
+    assert (step["op"], step["source"]) == ("x.view(3, 2)", None)
 
 
 def test_without_source_the_operation_is_spelled_out():

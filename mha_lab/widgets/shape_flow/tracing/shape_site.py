@@ -68,7 +68,8 @@ class Sites:
 
     def current(self) -> Site:
         frame, in_einops = self._readers_frame()
-        site = Site(frame is not None, read_source(frame), in_einops)
+        source = read_source(frame) if frame else None
+        site = Site(frame is not None, source, in_einops)
         # A layer that the reader wrote has a frame of its own, so it is not in here.
         if calls := [call for call in self._running if call.caller is frame]:
             site.layer, site.layer_args = calls[-1].layer, calls[0].args

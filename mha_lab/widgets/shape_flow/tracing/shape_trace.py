@@ -194,7 +194,7 @@ class _Tracer(TorchFunctionMode):
         variables = self._variables.of_operands(site, func, args, kwargs, operands)
         self._variables.note_results(site, outputs)
         hints = shape_labels.axis_hints(site, outputs[0].ndim if outputs else 0)
-        call = axis_rules.Call(
+        op = axis_rules.Operation(
             name.strip("_"),
             args,
             kwargs,
@@ -214,24 +214,25 @@ class _Tracer(TorchFunctionMode):
 
         known = {id(_storage(x)) for x in operands}
         for x in outputs:
-            self._axes[x] = axis_rules.result_axes(call, tuple(x.shape))
+            self._axes[x] = axis_rules.result_axes(op, tuple(x.shape))
             self._made_by[x] = len(self.steps) + 1
             if id(_storage(x)) not in known:
                 self._is_scratch[_storage(x)] = True
         results = [self._describe(x, self._axes[x], _layout(x)) for x in outputs]
 
         note = ""
-        if call.name in _RESHAPES and outputs:
+        if op.name in _RESHAPES and outputs:
             # A reshape keeps the order, so the same marks hold on both sides of it.
-            factors = self._namer.cut(call.first, outputs[0].shape, hints)
+            factors = self._namer.cut(op.first, outputs[0].shape, hints)
             for tensor in inputs[:1] + results:
                 tensor["marks"] = _marks(factors) or tensor["marks"]
-            note = _reshape_warning(call, self._axes[outputs[0]])
+            note = _reshape_warning(op, self._axes[outputs[0]])
         if kind == "view" and outputs[0] is operands[0]:
             note = "There was nothing to do, so this is the very same tensor."
 
-        op = shape_labels.label(name, args, kwargs, site, variables, self._layer_names)
-        step: Step = {"op": op, "note": note}
+        layers = self._layer_names
+        label = shape_labels.label(name, args, kwargs, site, variables, layers)
+        step: Step = {"op": label, "note": note}
         step |= {"kind": kind, "inputs": inputs, "outputs": results}
         source = site.source
         step["source"] = source and [source.before, source.call, source.after]
@@ -334,10 +335,10 @@ def _marks(factors: Sequence[Factor]) -> dict[str, Any]:
     return marks
 
 
-def _reshape_warning(call: axis_rules.Call, result: Axes) -> str:
+def _reshape_warning(op: axis_rules.Operation, result: Axes) -> str:
     """Point out a reshape that was asked to do a transpose's job."""
     names = [axis_names.name_of(axis) for axis in result]
-    for hint, name, axis in zip(call.hints, names, result, strict=False):
+    for hint, name, axis in zip(op.hints, names, result, strict=False):
         swapped = (hint in HEADS and name in _TOKENS) or (
             hint in _TOKENS and name in HEADS
         )
@@ -347,7 +348,7 @@ def _reshape_warning(call: axis_rules.Call, result: Axes) -> str:
                 "A reshape never reorders axes: that takes a transpose."
             )
     kept = {factor.name for axis in result for factor in axis}
-    lost = [f.name for a in call.first for f in a if f.size > 1 and f.name not in kept]
+    lost = [f.name for a in op.first for f in a if f.size > 1 and f.name not in kept]
     tokens = [name for name in lost if name in _TOKENS]
     # Cutting the tokens alone into runs is fine: the other axes all survive.
     if tokens and len(lost) > 1 and names.count(None) > 1:
