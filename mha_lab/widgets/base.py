@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import anywidget
-import torch
-from torch import Tensor
 
 from mha_lab import palette
 from mha_lab.notebook import is_static
@@ -16,23 +14,18 @@ HERE = Path(__file__).parent
 _NOT_STATE = {"layout", "tabbable", "tooltip"}  # ipywidgets' own traits
 
 
-def assets(module: str, *more_scripts: str) -> tuple[str, str]:
-    """A widget's JavaScript and CSS, each after the shared part.
+def assets(module: str, *shared: Path) -> tuple[str, str]:
+    """A widget's JavaScript and CSS: the shared files, then all of those in its folder.
 
     They are joined rather than imported, because a widget's module is loaded from
-    a string and has no folder to import from. `module` is the widget's `__file__`, and
-    `more_scripts` names further files beside it, to join on after `<folder>.js`.
+    a string and has no folder to import from. `module` is the widget's `__file__`.
     """
-    folder = Path(module).parent
-    scripts = [folder / file for file in (f"{folder.name}.js", *more_scripts)]
-    script = "".join(map(_read, ["shared.js", *scripts]))
-    css = "".join(map(_read, ["shared.css", folder / f"{folder.name}.css"]))
+    files = [*HERE.glob("shared.*"), *shared, *sorted(Path(module).parent.iterdir())]
+    script, css = (
+        "\n".join(file.read_text("utf-8") for file in files if file.suffix == suffix)
+        for suffix in (".js", ".css")
+    )
     return script, palette.css_variables() + css
-
-
-def float_bytes(x: Tensor) -> bytes:
-    """Little-endian float32, for a Float32Array in JavaScript. JSON has no -inf."""
-    return x.detach().to("cpu", torch.float32).numpy().astype("<f4").tobytes()
 
 
 def check_index(name: str, value: int, count: int) -> int:
@@ -56,13 +49,13 @@ class BookWidget(anywidget.AnyWidget):
         payload = {"esm": self._esm, "state": state, "buffers": buffers}
         # With no "<" left, a token such as </script> cannot end the element.
         text = json.dumps(payload, allow_nan=False).replace("<", "\\u003c")
+        host = (HERE / "static_host.js").read_text("utf-8")
         return (
             f"<style>{self._css}</style>"
             f'<div class="mha" data-widget="{type(self).__name__}">'
             f'<script type="application/json">{text}</script>'
             "This figure needs JavaScript.</div>"
-            f"<script>({_read('static_host.js')})"
-            "(document.currentScript.previousElementSibling)</script>"
+            f"<script>({host})(document.currentScript.previousElementSibling)</script>"
         )
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
@@ -72,7 +65,3 @@ class BookWidget(anywidget.AnyWidget):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"  # the default would print every tensor
-
-
-def _read(name: str | Path) -> str:
-    return (HERE / name).read_text("utf-8")

@@ -37,13 +37,6 @@ function fixed(x, digits = 2) {
   return x < 0 && Number(text) !== 0 ? `−${text}` : text;
 }
 
-/** A size in binary units: 1536 → "1.5 KiB". */
-function bytes(n) {
-  const power = clamp(Math.floor(Math.log2(Math.max(n, 1)) / 10), 0, 4);
-  const value = n / 1024 ** power;
-  return `${value >= 100 ? Math.round(value) : Number(value.toPrecision(3))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
 /** The palette's colour for an axis ("T", "d_h") or a role ("accent", "good", "bad"). */
 const colour = (name) => `var(--mha-${/^\w+$/.test(name) ? name : "other"}, var(--mha-other))`;
 
@@ -106,22 +99,6 @@ function choice(model, key, label, options) {
   return html("div", { class: "mha-choice", role: "group", "aria-label": label }, html("span", {}, label), row);
 }
 
-/** A drop-down list bound to a trait, for more options than fit in a row. */
-function menu(model, key, label, options) {
-  const select = html("select", { "aria-label": label }, options.map(([, text]) => html("option", {}, text)));
-  select.onchange = () => update(model, { [key]: options[select.selectedIndex][0] });
-  watch(model, [key], () => (select.selectedIndex = options.findIndex(([value]) => value === model.get(key))));
-  return html("label", {}, html("span", {}, label), select);
-}
-
-/** A checkbox bound to a trait. */
-function toggle(model, key, label) {
-  const input = html("input", { type: "checkbox" });
-  input.onchange = () => update(model, { [key]: input.checked });
-  watch(model, [key], () => (input.checked = model.get(key)));
-  return html("label", {}, input, html("span", {}, label));
-}
-
 /** Back, Play, Next and a slider for a trait that runs from 0 to count() - 1. Its `jump(step)` pauses there. */
 function stepper(model, key, count, { delay = 1100, alsoWatch = [] } = {}) {
   let [timer, expected] = [null, null];
@@ -157,16 +134,3 @@ function stepper(model, key, count, { delay = 1100, alsoWatch = [] } = {}) {
   const row = controls(html("span", { class: "mha-segments" }, back, play, next), html("span", { class: "mha-slider" }, input, shown));
   return Object.assign(row, { jump });
 }
-
-/** Call `move(x, y)` in an SVG's own units while a mouse, pen or finger drags `handle`. */
-function draggable(handle, picture, move) {
-  const report = (event) => {
-    const point = new DOMPoint(event.clientX, event.clientY).matrixTransform(picture.getScreenCTM().inverse());
-    move(point.x, point.y);
-  };
-  handle.addEventListener("pointerdown", (event) => (handle.setPointerCapture(event.pointerId), report(event)));
-  handle.addEventListener("pointermove", (event) => handle.hasPointerCapture(event.pointerId) && report(event));
-  // Browsers ignore touch-action on shapes inside an SVG, and would scroll the page.
-  handle.addEventListener("touchstart", (event) => event.preventDefault(), { passive: false });
-}
-

@@ -12,6 +12,7 @@ import pytest
 
 from tests.book.pages import BOOK, ROOT, cells
 from tests.browser import DRAWING, RESPONDS, settle
+from tests.widgets.folders import WIDGETS
 
 PLAYGROUND = """\
 import torch
@@ -27,8 +28,8 @@ NAMES = """\
 import mha_lab
 from mha_lab import plots
 from matplotlib.patches import Rectangle"""
-# A call that makes each widget, by the name of its module.
-WIDGETS = {
+# A call that makes each widget, by the name of its folder.
+CALLS = {
     "attention_map": "AttentionMap(torch.rand(2, 3, 3).softmax(-1), axes='head')",
     "cache_calculator": "CacheCalculator('llama-3-8b')",
     "drills": "Drills()",
@@ -75,7 +76,8 @@ def lab(tmp_path):
     """A JupyterLab of our own on loopback, serving tmp_path. Yields url(notebook)."""
     folders = ("JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR")
     env = os.environ | {name: str(tmp_path / name) for name in folders}
-    env |= {"PYTHONPATH": str(ROOT), "JUPYTER_TOKEN": secrets.token_hex(16)}
+    env["PYTHONPATH"] = os.pathsep.join(map(str, [ROOT, BOOK]))
+    env["JUPYTER_TOKEN"] = secrets.token_hex(16)
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"]
     command += ["--ip=127.0.0.1", "--port=0", "--LabApp.news_url=None"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
@@ -122,12 +124,11 @@ def open_notebook(lab, open_page, tmp_path):
 
 @pytest.mark.slow
 def test_every_widget_reports_to_python_and_obeys_it(open_notebook):
-    scripts = (ROOT / "mha_lab/widgets").glob("*/*.js")
-    assert set(WIDGETS) == {script.parent.name for script in scripts}
+    assert set(CALLS) == set(WIDGETS)
     show = SHOW
-    for module, call in WIDGETS.items():
-        show += f"from mha_lab.widgets.{module} import {call.split('(')[0]}\n"
-        show += f"shown[{module!r}] = {call}\n"
+    for name, widget in WIDGETS.items():
+        show += f"from {widget.__module__} import {widget.__name__}\n"
+        show += f"shown[{name!r}] = {CALLS[name]}\n"
     show += "display(*shown.values())"
     page, run = open_notebook(REMEMBER, UNDO, show)
 

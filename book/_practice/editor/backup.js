@@ -1,7 +1,7 @@
-// Export and import: { format, version, records }, with the records of storage.js by key.
+// Export and import: { format, version, records }, with the reader's progress by storage key.
 
+import { faultOf, isProgress, kindOf, storage } from "../../mha_book/figures/storage.js";
 import { counted, html, partsOf } from "./dom.js";
-import { faultOf, keys, kindOf, read, write } from "./storage.js";
 
 const FORMAT = "mha_lab.progress";
 const VERSION = 1;
@@ -23,7 +23,7 @@ function recordsIn(text) {
   if (file.version > VERSION) throw newer(`version ${file.version}, and this page reads ${VERSION}`);
   if (file.records?.constructor !== Object) throw damaged("it has no “records”");
   for (const [key, record] of Object.entries(file.records)) {
-    const fault = faultOf(key, record);
+    const fault = isProgress(key) ? faultOf(key, record) : "damaged";
     if (fault === "newer") throw newer(`“${key}” has version ${record.version}`);
     if (fault) throw damaged(`“${key.slice(0, 80)}” cannot be read`);
   }
@@ -52,12 +52,12 @@ const MERGE = {
 function importRecords(records) {
   const tally = { added: 0, unsaved: 0, draft: 0, card: 0 };
   for (const [key, theirs] of records) {
-    const [ours, kind] = [read(key), kindOf(key)];
+    const [ours, kind] = [storage.read(key), kindOf(key)];
     const merged = ours ? MERGE[kind](ours, theirs) : theirs;
     if (ours && kind === "card" && JSON.stringify(ours) !== JSON.stringify(theirs)) tally.card++;
     if (JSON.stringify(merged) === JSON.stringify(ours)) continue;
     if (ours && kind === "draft") tally.draft++;
-    tally[write(key, merged) ? "added" : "unsaved"]++;
+    tally[storage.write(key, merged) ? "added" : "unsaved"]++;
   }
   return [
     `Imported ${counted(tally.added, "record")} with something new.`,
@@ -68,7 +68,7 @@ function importRecords(records) {
 }
 
 function exportRecords() {
-  const all = keys().map((key) => [key, read(key)]);
+  const all = storage.keys().filter(isProgress).map((key) => [key, storage.read(key)]);
   const whole = all.filter(([, record]) => record);
   const text = JSON.stringify({ format: FORMAT, version: VERSION, records: Object.fromEntries(whole) }, null, 1);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));

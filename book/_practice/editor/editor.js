@@ -1,9 +1,15 @@
 // One editor: its code, its buttons and its verdict. The page's HTML has all the parts.
 
+import { storage } from "../../mha_book/figures/storage.js";
 import { CodeBox } from "./code.js";
 import { asset, html, partsOf, reveal, say } from "./dom.js";
 import * as python from "./python.js";
-import { warning, watch } from "./storage.js";
+
+const WARNINGS = {
+  blocked: "This browser's storage is blocked or full, so new work lasts only until you leave the page. Copy what you want to keep.",
+  newer: "A newer edition of the book saved some of your work. Its records are left alone, and your changes to those are not saved.",
+  damaged: "Some saved work was damaged, and starts afresh. The damaged records are kept in the browser's storage.",
+};
 
 export class Editor {
   running = false;
@@ -33,13 +39,13 @@ export class Editor {
       // Sphinx would take "/" for its search box.
       if (event.target.isContentEditable) event.stopPropagation();
     });
-    watch(() => this.draw());
+    storage.watch(() => this.draw());
   }
 
   draw() {
     const { text, earlier } = this.draft.now;
     this.code.text = text;
-    say(this.parts.warning, [python.obstacle(), warning()].filter(Boolean).join(" "));
+    say(this.parts.warning, [python.obstacle(), storage.warning(WARNINGS)].filter(Boolean).join(" "));
     const option = (draft, value) =>
       html("option", { value }, `Draft ${value + 1}: ${draft.text.trimEnd().split("\n").length} lines${draft.passed ? ", passed" : ""}`);
     this.parts.earlier.replaceChildren(html("option", { value: "", disabled: true, selected: true }, "Earlier drafts"), ...earlier.map(option));

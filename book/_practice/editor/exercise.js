@@ -1,9 +1,9 @@
 // An exercise's editor, with its reset, its clock and its record.
 
+import { storage } from "../../mha_book/figures/storage.js";
 import { clock, partsOf } from "./dom.js";
 import { Editor } from "./editor.js";
 import { addAttempt, Draft, standing } from "./progress.js";
-import { watch } from "./storage.js";
 
 export const COUNTED = ["passed", "failed", "undecided", "error"];
 
@@ -41,7 +41,7 @@ export function mountExercise(root) {
   };
   parts.solution.addEventListener("toggle", () => parts.solution.open && draft.change({ helped: true }));
 
-  watch(() => {
+  storage.watch(() => {
     parts.reset.textContent = canUndo() ? "Undo reset" : "Reset";
     // On the practice page, the record is in the summary of the fold around the editor.
     const { solved, text } = standing(exercise);

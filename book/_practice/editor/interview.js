@@ -1,11 +1,11 @@
 // The mock interview: the whiteboard's turns against the clock, in one file that grows.
 // The clock is the time of day, so an interview goes on through a reload.
 
+import { storage } from "../../mha_book/figures/storage.js";
 import { clock, html, partsOf } from "./dom.js";
 import { Editor } from "./editor.js";
 import { COUNTED } from "./exercise.js";
 import { addAttempt, Draft } from "./progress.js";
-import { read, watch, write } from "./storage.js";
 
 const KEY = "interviews.mock";
 
@@ -15,7 +15,7 @@ export function mountInterview(root) {
   const allowed = 60 * turns.reduce((sum, turn) => sum + turn.minutes, 0);
   const draft = new Draft("interview", parts.code.defaultValue);
 
-  const all = () => read(KEY)?.list ?? [];
+  const all = () => storage.read(KEY)?.list ?? [];
   const current = () => [all().at(-1)].find((run) => run && !run.over && run.turns.length < turns.length);
   const turnNow = () => turns[current()?.turns.length];
 
@@ -34,7 +34,7 @@ export function mountInterview(root) {
     const { passed } = draft.now;
     const done = [...run.turns, { ended: Date.now(), passed }];
     const next = over ? undefined : turns[done.length];
-    write(KEY, { list: [...all().slice(0, -1), { ...run, turns: done, over: !next }] });
+    storage.write(KEY, { list: [...all().slice(0, -1), { ...run, turns: done, over: !next }] });
     const { text } = draft.now;
     const stub = next?.exercise && !text.includes(`def ${next.exercise}(`) && next.template.slice(next.template.indexOf("def "));
     draft.change({ passed: false, text: stub ? `${text.trimEnd()}\n\n\n${stub}` : text });
@@ -47,7 +47,7 @@ export function mountInterview(root) {
   parts.start.onclick = () => {
     draft.reset();
     editor.clear();
-    write(KEY, { list: [...all(), { at: Date.now(), turns: [], over: false }] });
+    storage.write(KEY, { list: [...all(), { at: Date.now(), turns: [], over: false }] });
     parts.next.focus({ preventScroll: true });
     root.scrollIntoView();
   };
@@ -87,7 +87,7 @@ export function mountInterview(root) {
     }));
   }
 
-  watch(() => {
+  storage.watch(() => {
     const turn = turnNow();
     parts.start.hidden = Boolean(turn);
     parts.timer.hidden = parts.turns.hidden = parts.moves.hidden = !turn;

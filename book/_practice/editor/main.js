@@ -1,16 +1,16 @@
 // Brings the page's editors to life. CodeMirror and Python wait until they are needed.
 
+import { storage } from "../../mha_book/figures/storage.js";
 import { mountBackup } from "./backup.js";
 import { mountExercise } from "./exercise.js";
 import { mountInterview } from "./interview.js";
 import { standing } from "./progress.js";
-import { watch } from "./storage.js";
 
 const each = (selector) => [...document.querySelectorAll(selector)];
 
 function mountList(root) {
   const folds = each(".mha-listed");
-  watch(() => {
+  storage.watch(() => {
     const solved = folds.filter((fold) => standing(fold.id).solved).length;
     root.querySelector("[data-part=solved]").textContent = `You have solved ${solved} of ${folds.length}.`;
   });

@@ -1,7 +1,7 @@
 // One exercise's draft and attempts, and what follows from them.
 
+import { storage } from "../../mha_book/figures/storage.js";
 import { clock, counted } from "./dom.js";
-import { read, write } from "./storage.js";
 
 const LONGEST_PAUSE = 180; // seconds; the rest of a longer one was a break
 
@@ -14,11 +14,11 @@ export class Draft {
   }
 
   get now() {
-    return read(this.key) ?? { ...this.blank, earlier: [] };
+    return storage.read(this.key) ?? { ...this.blank, earlier: [] };
   }
 
   change(fields) {
-    write(this.key, { ...this.now, ...fields });
+    storage.write(this.key, { ...this.now, ...fields });
   }
 
   /** Store the text, and count the time since the last keystroke or check. */
@@ -51,10 +51,10 @@ export class Draft {
   }
 }
 
-const attemptsAt = (name) => read(`attempts.${name}`)?.list ?? [];
+const attemptsAt = (name) => storage.read(`attempts.${name}`)?.list ?? [];
 
 export function addAttempt(name, attempt) {
-  write(`attempts.${name}`, { list: [...attemptsAt(name), { at: Date.now(), ...attempt }] });
+  storage.write(`attempts.${name}`, { list: [...attemptsAt(name), { at: Date.now(), ...attempt }] });
 }
 
 /** { solved, text }, as in "Solved · best 4:12 · 3 attempts". */

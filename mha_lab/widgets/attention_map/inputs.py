@@ -14,7 +14,6 @@ from torch import Tensor
 
 from mha_lab.widgets.attention_map import forms
 from mha_lab.widgets.attention_map.labels import Labelling
-from mha_lab.widgets.base import float_bytes
 
 # Every weight travels to the browser as float32, so the most is 16 MiB.
 MAX_WEIGHTS = 2**22
@@ -44,7 +43,8 @@ def read_input(
         labels["axes"] = ["layer", "head"]
     maps = forms.to_tensor(weights).reshape(shape)
     _check_values(maps, forms.tensor_code(weights) + batch)
-    return {"data": float_bytes(maps), "shape": shape} | labels
+    # Little-endian float32, which JavaScript reads as a Float32Array.
+    return {"data": maps.numpy().astype("<f4").tobytes(), "shape": shape} | labels
 
 
 def _check_order(weights: Any, tokens: Any) -> None:

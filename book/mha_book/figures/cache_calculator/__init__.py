@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import traitlets
 
+from mha_book.figures.base import assets
 from mha_lab import costs
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 BATCHES = [2**n for n in range(11)]
 CONTEXTS = [2**n for n in range(7, 18)]

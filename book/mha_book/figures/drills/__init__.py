@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 import traitlets
 
+from mha_book.figures.base import STORAGE, assets
 from mha_lab import costs
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 KINDS = {
     "token": "KV cache per token",
@@ -28,7 +29,7 @@ class Drills(BookWidget):
     makes and solves them. A browser test holds it against `mha_lab.costs`.
     """
 
-    _esm, _css = assets(__file__, "drills_problems.js", "drills_numbers.js")
+    _esm, _css = assets(__file__, STORAGE)
 
     kind = traitlets.Enum(["mixed", *KINDS], "mixed").tag(sync=True)
     # The seed fixes the problem. With None the browser picks one, so every visit to

@@ -1,26 +1,8 @@
 const TOLERANCE = 0.05;
 const GOAL = 5; // right answers in a row
+const SETTINGS_KEY = "settings.drills";
 
-// The chosen drill and its streak, as { version, kind, streak }.
-const SAVED_KEY = "mha_lab.settings.drills";
-const SAVED_VERSION = 1;
-
-function readSaved() {
-  try {
-    return JSON.parse(localStorage.getItem(SAVED_KEY));
-  } catch {
-    return null; // blocked or damaged: start afresh
-  }
-}
-
-function save(kind, streak) {
-  if (readSaved()?.version > SAVED_VERSION) return;
-  try {
-    localStorage.setItem(SAVED_KEY, JSON.stringify({ version: SAVED_VERSION, kind, streak }));
-  } catch {
-    // Blocked or full: the streak lasts until the page closes.
-  }
-}
+const save = (kind, streak) => storage.write(SETTINGS_KEY, { kind, streak });
 
 /** [verdict, what to tell the reader] for a typed answer. */
 function judge(typed, { value, unit }) {
@@ -60,15 +42,15 @@ function render({ model, el }) {
   const kinds = [["mixed", "A mix of all"], ...model.get("kinds")];
   const isKind = (name) => kinds.some(([kind]) => kind === name);
   const linked = new URLSearchParams(location.search).get("drill");
-  const saved = readSaved()?.version === SAVED_VERSION ? readSaved() : {};
+  const saved = storage.read(SETTINGS_KEY) ?? {};
   if (isKind(linked)) update(model, { kind: linked });
   else if (model.get("kind") === "mixed" && isKind(saved.kind)) update(model, { kind: saved.kind });
   if (saved.kind === model.get("kind") && Number.isInteger(saved.streak)) score.streak = Math.max(0, saved.streak);
 
   const statement = html("div", { "data-statement": "", "aria-live": "polite" });
   // An unseen problem of each kind holds the height, so the answer box stays put.
-  const props = model.get("kinds").map(([kind]) =>
-    html("div", { class: "mha-prop" }, drawStatement(makeProblem(kind, 0, model.get("gpus")))));
+  const spacers = model.get("kinds").map(([kind]) =>
+    html("div", { class: "mha-spacer" }, drawStatement(makeProblem(kind, 0, model.get("gpus")))));
   const unit = html("span", { class: "mha-unit" });
   const input = html("input", {
     type: "text", autocomplete: "off", autocapitalize: "off", spellcheck: "false", enterkeyhint: "done",
@@ -134,7 +116,7 @@ function render({ model, el }) {
     controls(menu(model, "kind", "Drill", kinds), button("New problem", next)),
     // Only the static host names the widget on `el`, and a notebook has no address to link to.
     html("div", { class: "mha-controls mha-note mha-score" }, html("span", { class: "mha-streak" }, dots, streak), tally, Boolean(el.dataset.widget) && link),
-    html("div", { class: "mha-problem" }, props, statement),
+    html("div", { class: "mha-problem" }, spacers, statement),
     controls(
       html("label", {}, input, unit),
       html("span", { class: "mha-segments" }, button("Check", check, { class: "mha-check" }), button("Show working", () => update(model, { revealed: true }))),

@@ -1,5 +1,5 @@
 
-// The drills' arithmetic. tests/widgets/test_drills.py holds it against mha_lab.costs.
+// The drills' arithmetic. tests/figures/test_drills.py holds it against mha_lab.costs.
 
 /** A function that picks from a list, the same way for the same seed. */
 function picker(seed) {

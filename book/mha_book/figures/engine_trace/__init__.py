@@ -5,8 +5,9 @@ from typing import Any
 
 import traitlets
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 NAMES = "ABCDEF"  # each request has a colour of its own
 Record = dict[str, Any]

@@ -7,7 +7,8 @@ from typing import Any
 import traitlets
 
 from mha_book.cards import Card, paragraphs
-from mha_lab.widgets.base import BookWidget, assets
+from mha_book.figures.base import STORAGE, assets
+from mha_lab.widgets.base import BookWidget
 
 SHORT_PATH = [1, 2, 7, 9]
 
@@ -19,7 +20,7 @@ class FlashCards(BookWidget):
         cards: What `load_cards` returns, or a part of it.
     """
 
-    _esm, _css = assets(__file__, "flash_cards_progress.js", "flash_cards_settings.js")
+    _esm, _css = assets(__file__, STORAGE)
 
     # The browser remembers these five, and restores those still at their defaults.
     group = traitlets.Unicode("all").tag(sync=True)  # or "short", "7" or "1-5"
@@ -37,7 +38,7 @@ class FlashCards(BookWidget):
         if not all(isinstance(card, Card) for card in cards):
             raise TypeError("cards must be a list of Card, as load_cards() returns.")
         if not cards or len({card.id for card in cards}) < len(cards):
-            raise ValueError("Give at least one card, and no question twice.")
+            raise ValueError("Give at least one card, and no id twice.")
         super().__init__()
         titles = {card.chapter: card.title for card in cards}
         groups = [("all", "All chapters", list(titles))]
@@ -68,4 +69,4 @@ class FlashCards(BookWidget):
 
 
 def _for_drawing(card: Card) -> dict[str, Any]:
-    return {**vars(card), "id": card.id, "answer": paragraphs(card.answer)}
+    return {**vars(card), "answer": paragraphs(card.answer)}

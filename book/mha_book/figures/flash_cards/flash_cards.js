@@ -59,7 +59,7 @@ function render({ model, el }) {
   const byId = new Map(cards.map((card) => [card.id, card]));
   const progress = new Progress();
   progress.expire();
-  const { linked, followed } = keepSettings(model, progress.storage);
+  const { linked, followed } = keepSettings(model);
   const timer = speakingTimer(model);
   let queue = []; // the ids still to be asked in this sitting, the current one first
   let confirming = false;
@@ -130,8 +130,8 @@ function render({ model, el }) {
 
   // Unseen copies of the longest cards hold the height, so the buttons stay put.
   const length = (card) => JSON.stringify([card.question, card.answer]).length;
-  const props = [...cards].sort((left, right) => length(right) - length(left)).slice(0, 12).map((card) =>
-    html("div", { class: "mha-face mha-prop" }, html("div", {}, drawQuestion(card, 10)), html("div", {}, drawAnswer(card))));
+  const spacers = [...cards].sort((left, right) => length(right) - length(left)).slice(0, 12).map((card) =>
+    html("div", { class: "mha-face mha-spacer" }, html("div", {}, drawQuestion(card, 10)), html("div", {}, drawAnswer(card))));
   const tap = () => queue.length && update(model, { revealed: true });
 
   let drawn = null;
@@ -186,7 +186,7 @@ function render({ model, el }) {
       toggle(model, "shuffled", "Shuffle"),
     ),
     controls(choice(model, "seconds", "Timer", TIMERS), timer.node),
-    html("div", { class: "mha-card", onclick: () => (tap(), focusTurner()) }, props, face),
+    html("div", { class: "mha-card", onclick: () => (tap(), focusTurner()) }, spacers, face),
     html("div", { class: "mha-actions" }, turner, skipper, raters),
     tally,
     html("div", { class: "mha-foot" },
@@ -214,16 +214,14 @@ function render({ model, el }) {
   });
 
   // Another tab rated a card. The one on show stays, since the reader may be speaking.
-  function onStorage({ key }) {
-    if (key?.startsWith(FORGOTTEN)) return drawControls();
-    if (key !== null && !key.startsWith(PREFIX)) return;
-    const id = key?.slice(PREFIX.length);
+  const stopWatching = storage.watchOtherTabs((key) => {
+    if (key !== null && kindOf(key) !== "card") return drawControls(); // it may offer an undo
+    const id = key?.slice(cardKey("").length);
     if (id && resting(id)) queue = queue.filter((other, i) => i === 0 || other !== id);
     else if (chosen().includes(id) && !queue.includes(id)) queue.push(id);
     if (queue.length && !model.get("current")) showNext();
     else draw();
-  }
-  addEventListener("storage", onStorage);
+  });
 
   /** Put a card that Python chose at the head of the queue. */
   function bringForward(id) {
@@ -238,7 +236,7 @@ function render({ model, el }) {
   model.on("change:current", () => bringForward(model.get("current")));
   model.on("change:seconds", () => timer.restart(queue.length > 0 && !model.get("revealed")));
   model.on("change:revealed", () => (model.get("revealed") && timer.stop(), draw()));
-  return () => (timer.restart(false), removeEventListener("storage", onStorage));
+  return () => (timer.restart(false), stopWatching());
 }
 
 export default { render };

@@ -1,9 +1,7 @@
-
 // Which cards are dealt, and how: kept between visits, and set by a link such as
 // questions.html?cards=1-5&only=missed.
 
-const SETTINGS_KEY = "mha_lab.settings.cards";
-const SETTINGS_VERSION = 1;
+const SETTINGS_KEY = "settings.cards";
 const DEFAULTS = { group: "all", spoken_only: false, missed_only: false, shuffled: false, seconds: 0 };
 const TIMERS = [[0, "Off"], [30, "30 s"], [60, "60 s"]];
 const FILTERS = ["spoken", "missed"];
@@ -43,14 +41,13 @@ function cardsQuery(model) {
 }
 
 /** Take the settings from the last visit, and then from the link, and save each change. */
-function keepSettings(model, storage) {
-  const saved = () => readJson(storage.read(SETTINGS_KEY));
+function keepSettings(model) {
   const fits = (key, value) =>
     typeof value === typeof DEFAULTS[key] &&
     (key !== "group" || chaptersOf(model, value)) &&
     (key !== "seconds" || TIMERS.some(([seconds]) => seconds === value));
   const keys = Object.keys(DEFAULTS);
-  const last = saved()?.version === SETTINGS_VERSION ? saved() : {};
+  const last = storage.read(SETTINGS_KEY) ?? {};
   for (const key of keys) {
     // What a notebook has set in Python stands.
     if (model.get(key) === DEFAULTS[key] && fits(key, last[key])) update(model, { [key]: last[key] });
@@ -66,8 +63,7 @@ function keepSettings(model, storage) {
   }
 
   function save() {
-    const settings = { version: SETTINGS_VERSION, ...Object.fromEntries(keys.map((key) => [key, model.get(key)])) };
-    if (!(saved()?.version > SETTINGS_VERSION)) storage.write(SETTINGS_KEY, JSON.stringify(settings));
+    storage.write(SETTINGS_KEY, Object.fromEntries(keys.map((key) => [key, model.get(key)])));
     if (group !== null) history.replaceState(null, "", cardsQuery(model)); // or a reload would undo the change
   }
   for (const key of keys) model.on(`change:${key}`, save);

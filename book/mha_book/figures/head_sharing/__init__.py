@@ -4,8 +4,9 @@ from typing import Any
 
 import traitlets
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
-from mha_lab.widgets.base import BookWidget, assets, check_index
+from mha_lab.widgets.base import BookWidget, check_index
 
 MAX_HEADS = 128
 CONTEXTS = [2**n for n in range(10, 18)]  # 1,024 to 131,072 tokens

@@ -4,7 +4,8 @@ from numbers import Integral
 
 import traitlets
 
-from mha_lab.widgets.base import BookWidget, assets
+from mha_book.figures.base import assets
+from mha_lab.widgets.base import BookWidget
 
 MAX_TOKENS = 12  # with more, the grid's cells are too small for a phone
 MAX_DOCUMENTS = 4

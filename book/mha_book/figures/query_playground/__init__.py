@@ -6,8 +6,9 @@ import torch
 import traitlets
 from torch import Tensor
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 
 class QueryPlayground(BookWidget):

@@ -4,8 +4,9 @@ import torch
 import traitlets
 from torch import Tensor
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 MAX_WIDTH = 16  # one dial per pair, and more than eight do not fit a phone
 MAX_POSITION = 32

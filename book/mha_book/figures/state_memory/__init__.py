@@ -5,7 +5,8 @@ from typing import Any
 
 import traitlets
 
-from mha_lab.widgets.base import BookWidget, assets
+from mha_book.figures.base import assets
+from mha_lab.widgets.base import BookWidget
 
 # Unit vectors. Three fill the space, so the last two must overlap with them.
 KEYS = {

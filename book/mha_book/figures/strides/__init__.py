@@ -7,8 +7,9 @@ import torch
 import traitlets
 from torch import Tensor
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
-from mha_lab.widgets.base import BookWidget, assets, check_index
+from mha_lab.widgets.base import BookWidget, check_index
 
 MAX_TOKENS = 8
 MAX_WIDTH = 10  # so that a feature's number is one digit

@@ -8,9 +8,10 @@ import torch
 import traitlets
 from torch import Tensor
 
+from mha_book.figures.base import assets
 from mha_lab import _checks
 from mha_lab.masks import MaskRules
-from mha_lab.widgets.base import BookWidget, assets
+from mha_lab.widgets.base import BookWidget
 
 MAX_TOKENS, MAX_WIDTH = 12, 4  # every number is on the screen
 BLOCK_SIZES = (2, 3, 4)

@@ -6,7 +6,8 @@ from itertools import product
 
 import traitlets
 
-from mha_lab.widgets.base import BookWidget, assets
+from mha_book.figures.base import assets
+from mha_lab.widgets.base import BookWidget
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ import torch
 import traitlets
 from torch import Tensor
 
-from mha_lab.widgets.base import BookWidget, assets, check_index
+from mha_book.figures.base import assets
+from mha_lab.widgets.base import BookWidget, check_index
 
 MAX_CHARACTERS = 28  # more labels than this would overlap on a phone
 GUESSES = 3
