@@ -12,8 +12,8 @@ WORKERS := 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS)
 NOTEBOOKS := $(wildcard book/*.ipynb book/*/*.ipynb)
 
-.PHONY: serve book lab cards quick test lint test-package test-tritons test-transformers \
-        test-notebooks test-site clean always
+.PHONY: serve book lab cards modules quick test lint test-package test-tritons \
+        test-transformers test-notebooks test-site clean always
 
 serve: book
 	@echo "The book is at http://localhost:$(PORT)/ (Ctrl-C stops the server)."
@@ -29,6 +29,10 @@ lab: $(READY)
 # The package's copy of the chapters' flash cards. Building the book writes it too.
 cards: $(READY)
 	$(BIN)/python -c "from mha_book.cards import pack_cards; pack_cards('book')"
+
+# mha_book's gpt.py and engine.py, from the cells of chapters 14 and 17 tagged `export`.
+modules: $(READY)
+	$(BIN)/python book/_ext/book_modules.py
 
 quick: $(READY)
 	$(BIN)/ruff check .

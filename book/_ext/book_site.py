@@ -31,6 +31,7 @@ def setup(app: Sphinx) -> dict[str, Any]:
 def prepare_execution(app: Sphinx, config: Config) -> None:
     # The notebooks' kernels inherit this environment.
     os.environ["MHA_LAB_STATIC"] = "1"
+    os.environ["TQDM_DISABLE"] = "1"  # a page would keep a progress bar's every frame
     paths = [str(ROOT), str(ROOT / "book"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     sys.path[:0] = [str(ROOT), str(ROOT / "book")]  # for the API page and the cards

@@ -1,6 +1,5 @@
 """Where the book's sources and built pages are."""
 
-import ast
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,19 +28,9 @@ def prose(name):
     return "\n\n".join(cell.source for cell in cells(name, "markdown"))
 
 
-def definitions(name, *variables):
-    """A chapter's imports, functions, classes and `variables`, with nothing else run.
-
-    Cells that need a download are left out.
-    """
-    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
-    chapter = SimpleNamespace()
-    for cell in cells(name, "code"):
-        if cell.source.startswith("# needs: smollm2"):
-            continue
-        for node in ast.parse(cell.source).body:
-            targets = [x for t in getattr(node, "targets", []) for x in ast.walk(t)]
-            assigned = {x.id for x in targets if isinstance(x, ast.Name)}
-            if isinstance(node, kinds) or assigned & {*variables}:
-                exec(compile(ast.Module([node], []), name, "exec"), vars(chapter))
-    return chapter
+def run_cells(name, *ids, **given):
+    """Run the cells with these ids, whole. `given` stands in for the cells before."""
+    sources = {cell.id: cell.source for cell in cells(name, "code")}
+    for cell_id in ids:
+        exec(compile(sources[cell_id], f"{name}, cell {cell_id}", "exec"), given)
+    return SimpleNamespace(**given)

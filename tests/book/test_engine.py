@@ -1,5 +1,6 @@
-"""Chapter 17's own code, on more workloads than the chapter has time for."""
+"""Chapter 17's engine, on more workloads than the chapter has time for."""
 
+import inspect
 import random
 from collections import Counter
 
@@ -8,17 +9,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from tests.book.pages import cells, definitions
+from mha_book import engine as chapter
+from mha_lab.notebook import table
+from tests.book.pages import run_cells
 
-CHAPTER, VOCABULARY = "17_serving.ipynb", 11
-
-
-@pytest.fixture(scope="module")
-def chapter():
-    chapter = definitions(CHAPTER, "PAGE", "passed")
-    chapter.LlamaConfig, chapter.LlamaForCausalLM = LlamaConfig, LlamaForCausalLM
-    chapter.big, chapter.small = chapter.tiny_llama(0), chapter.tiny_llama(11)
-    return chapter
+VOCABULARY = 11
 
 
 def tiny(kind, **settings):
@@ -65,7 +60,7 @@ def workload(rng, n):
     return sorted(requests)
 
 
-def serve(chapter, engine, arrivals):
+def serve(engine, arrivals):
     """Run to the end, checking the limits and the pages' accounts at every step."""
     blocks, requests, seen = engine.blocks, [], Counter()
     for now in range(5000):
@@ -94,10 +89,10 @@ def serve(chapter, engine, arrivals):
         ("BlockManager", 5, {"budget": 200, "max_batch": 8, "static": True}),
     ],
 )
-def test_each_request_gets_transformers_tokens(chapter, llama, blocks, pages, options):
+def test_each_request_gets_transformers_tokens(llama, blocks, pages, options):
     arrivals = workload(random.Random(1), 14)
     engine = chapter.new_engine(llama, getattr(chapter, blocks)(pages), **options)
-    replies, seen = serve(chapter, engine, arrivals)
+    replies, seen = serve(engine, arrivals)
     for (_, prompt, max_new), reply in zip(arrivals, replies, strict=True):
         assert reply == generate(llama, prompt, max_new, options.get("stop"))
     cut_short = [*map(len, replies)] != [max_new for *_, max_new in arrivals]
@@ -105,7 +100,7 @@ def test_each_request_gets_transformers_tokens(chapter, llama, blocks, pages, op
     assert seen["preempted"] and bool(seen["reused"]) == (blocks == "PrefixCaching")
 
 
-def test_no_schedule_loses_a_request_or_reads_a_stale_slot(chapter):
+def test_no_schedule_loses_a_request_or_reads_a_stale_slot():
     """In place of a model, each slot holds the whole prefix that was written to it."""
     total = Counter()
     for seed in range(60):
@@ -125,7 +120,7 @@ def test_no_schedule_loses_a_request_or_reads_a_stale_slot(chapter):
         engine.budget, engine.max_batch = rng.choice([1, 5, 16, 99]), rng.randint(1, 6)
         engine.static = rng.random() < 0.2
         arrivals = workload(rng, 8)
-        replies, seen = serve(chapter, engine, arrivals)
+        replies, seen = serve(engine, arrivals)
         assert [*map(len, replies)] == [max_new for *_, max_new in arrivals]
         total += seen
     assert total["preempted"] > 20 and total["reused"] > 20
@@ -145,12 +140,12 @@ def test_no_schedule_loses_a_request_or_reads_a_stale_slot(chapter):
         ([1] * 30, 4, "33 slots of 32"),
     ],
 )
-def test_a_request_that_cannot_be_served_is_refused(chapter, prompt, max_new, message):
+def test_a_request_that_cannot_be_served_is_refused(prompt, max_new, message):
     blocks = chapter.BlockManager(2)
     engine = chapter.Engine(lambda batch: [0] * len(batch), blocks, VOCABULARY)
     with pytest.raises(ValueError, match=message):
         chapter.submit(engine, prompt, max_new)
-    assert serve(chapter, engine, [(0, [1] * 30, 3)])[0] == [[0, 0, 0]]
+    assert serve(engine, [(0, [1] * 30, 3)])[0] == [[0, 0, 0]]
 
 
 def rope(kind, **settings):
@@ -205,17 +200,17 @@ def text(length):
 
 
 @pytest.mark.parametrize("name", SERVED)
-def test_a_model_with_llamas_block_gets_transformers_tokens(chapter, name):
+def test_a_model_with_llamas_block_gets_transformers_tokens(name):
     kind, settings = SERVED[name]
     model, prompts = tiny(kind, **settings), [text(70), text(5)]
     engine = chapter.new_engine(model, chapter.PrefixCaching(8))
-    replies, _ = serve(chapter, engine, [(0, prompt, 8) for prompt in prompts])
+    replies, _ = serve(engine, [(0, prompt, 8) for prompt in prompts])
     assert replies == [generate(model, prompt, 8) for prompt in prompts]
 
 
 @SCALES
 @pytest.mark.parametrize("name", REFUSED)
-def test_any_other_model_is_refused(chapter, name, scale):
+def test_any_other_model_is_refused(name, scale):
     kind, settings = REFUSED[name]
     model = tiny(kind, initializer_range=scale, **settings)
     message = f"cannot reproduce this {type(model).__name__}"
@@ -227,7 +222,7 @@ def test_any_other_model_is_refused(chapter, name, scale):
 
 @SCALES
 @pytest.mark.parametrize("name", LIMITED)
-def test_a_request_is_refused_at_a_length_where_the_model_differs(chapter, name, scale):
+def test_a_request_is_refused_at_a_length_where_the_model_differs(name, scale):
     limit, kind, settings = LIMITED[name]
     model = tiny(kind, initializer_range=scale, **settings)
     engine = chapter.new_engine(model, chapter.BlockManager(64), budget=1024)
@@ -236,18 +231,18 @@ def test_a_request_is_refused_at_a_length_where_the_model_differs(chapter, name,
             chapter.submit(engine, text(3), max_new=length - 2)
         with pytest.raises(ValueError, match="try a shorter request"):
             chapter.Decoder(model)(text(length))
-    replies, _ = serve(chapter, engine, [(0, text(limit - 4), 5)])
+    replies, _ = serve(engine, [(0, text(limit - 4), 5)])
     assert replies == [generate(model, text(limit - 4), 5)]
 
 
-def test_a_runner_checks_the_length_in_an_engine_built_by_hand(chapter):
+def test_a_runner_checks_the_length_in_an_engine_built_by_hand():
     run = chapter.runner(tiny("mistral", sliding_window=16), pages=2)
     engine = chapter.Engine(run, chapter.BlockManager(2), VOCABULARY)
     with pytest.raises(ValueError, match="cannot reproduce"):
-        serve(chapter, engine, [(0, text(20), 1)])
+        serve(engine, [(0, text(20), 1)])
 
 
-def test_a_check_leaves_the_model_and_the_random_state_alone(chapter):
+def test_a_check_leaves_the_model_and_the_random_state_alone():
     limit, kind, settings = LIMITED["dynamic"]
     model, ids = tiny(kind, **settings), torch.tensor([text(limit)])
     before, state = model(ids).logits, torch.get_rng_state()
@@ -257,7 +252,7 @@ def test_a_check_leaves_the_model_and_the_random_state_alone(chapter):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_model_that_has_changed_is_checked_again(chapter):
+def test_a_model_that_has_changed_is_checked_again():
     model = tiny("mistral", attention_dropout=0.1)
     chapter.check_model(model)
     with pytest.raises(ValueError, match="in eval mode"):
@@ -265,13 +260,13 @@ def test_a_model_that_has_changed_is_checked_again(chapter):
     with pytest.raises(ValueError, match=r"bfloat16.*model\.float\(\)"):
         chapter.check_model(model.eval().bfloat16())
     engine = chapter.new_engine(model.float(), chapter.BlockManager(1))
-    assert serve(chapter, engine, [(0, text(5), 8)])[0] == [generate(model, text(5), 8)]
+    assert serve(engine, [(0, text(5), 8)])[0] == [generate(model, text(5), 8)]
     model.config.sliding_window = 4
     with pytest.raises(ValueError, match="sliding window"):
         chapter.check_model(model)
 
 
-def counting_engine(chapter, **options):
+def counting_engine(**options):
     """Each token is the one before it, plus 1."""
 
     def run(batch):
@@ -291,9 +286,9 @@ def counting_engine(chapter, **options):
         *[(x, [[1, 2, 3, 4], [5, 6, 7, 8]]) for x in (None, [])],
     ],
 )
-def test_a_reply_ends_at_any_stop_token(chapter, stop, replies):
+def test_a_reply_ends_at_any_stop_token(stop, replies):
     arrivals = [(0, [0], 4), (0, torch.tensor([3, 4]), 4)]
-    assert serve(chapter, counting_engine(chapter, stop=stop), arrivals)[0] == replies
+    assert serve(counting_engine(stop=stop), arrivals)[0] == replies
 
 
 @pytest.mark.parametrize(
@@ -306,19 +301,19 @@ def test_a_reply_ends_at_any_stop_token(chapter, stop, replies):
         ("max_batch", 0),
     ],
 )
-def test_an_option_that_cannot_work_is_refused(chapter, name, value):
+def test_an_option_that_cannot_work_is_refused(name, value):
     with pytest.raises(ValueError, match=f"^{name}"):
-        counting_engine(chapter, **{name: value})
+        counting_engine(**{name: value})
 
 
-def test_a_prefix_index_serves_one_engine(chapter, llama):
+def test_a_prefix_index_serves_one_engine(llama):
     blocks = chapter.PrefixCaching(2)
     chapter.new_engine(llama, blocks)
     with pytest.raises(ValueError, match="make a new one"):
         chapter.new_engine(llama, blocks)
 
 
-def test_a_static_batch_fills_up_whatever_the_budget(chapter):
+def test_a_static_batch_fills_up_whatever_the_budget():
     blocks = chapter.BlockManager(20)
     engine = chapter.Engine(lambda batch: [0] * len(batch), blocks, 1, static=True)
     for _ in range(4):
@@ -335,20 +330,26 @@ def test_a_static_batch_fills_up_whatever_the_budget(chapter):
         ("cache.length))", "cache.length)); cache.keys[:, :, 1:] = 0"),
     ],
 )
-def test_the_chapters_checks_catch_a_wrong_speculation(chapter, right, wrong):
-    (source,) = [c.source for c in cells(CHAPTER, "code") if right in c.source]
-    names = chapter.speculate.__globals__
-    try:
-        exec(source.replace(right, wrong), names)
-        with pytest.raises(AssertionError):
-            chapter.check_rollback()
-            chapter.check_rule()
-    finally:
-        exec(source, names)
+def test_the_chapters_checks_catch_a_wrong_speculation(right, wrong):
+    source = inspect.getsource(chapter)
+    assert source.count(right) == 1
+    with pytest.raises(AssertionError):
+        run_the_chapters_checks(source.replace(right, wrong))
+
+
+def test_the_chapters_checks_pass_the_right_speculation():
+    run_the_chapters_checks(inspect.getsource(chapter))
+
+
+def run_the_chapters_checks(source):
+    names = {"LlamaConfig": LlamaConfig, "LlamaForCausalLM": LlamaForCausalLM}
+    names |= {"assert_close": torch.testing.assert_close, "table": table}
+    exec(source, names)
+    run_cells("17_serving.ipynb", "spec-test", "0aa2e41f", **names)  # rollback, rule
 
 
 @pytest.mark.parametrize("size", [5, 50])
-def test_speculation_needs_one_vocabulary(chapter, llama, size):
+def test_speculation_needs_one_vocabulary(llama, size):
     pair = chapter.Decoder(llama), chapter.Decoder(tiny("llama", vocab_size=size))
     message = f"has 11 tokens, and the draft's {size}"
     with pytest.raises(ValueError, match=message):
@@ -369,7 +370,7 @@ def test_speculation_needs_one_vocabulary(chapter, llama, size):
         ([1, 2, 3], -1, "gamma=-1"),
     ],
 )
-def test_a_round_that_cannot_run_is_refused(chapter, llama, tokens, gamma, message):
+def test_a_round_that_cannot_run_is_refused(llama, tokens, gamma, message):
     target, draft = chapter.Decoder(llama), chapter.Decoder(llama)
     target([1, 2])
     with pytest.raises((TypeError, ValueError), match=message):
@@ -380,9 +381,18 @@ def test_a_round_that_cannot_run_is_refused(chapter, llama, tokens, gamma, messa
     assert len(chapter.speculate(target, draft, [1, 2, 3], gamma=0)) == 1
 
 
-def test_a_quantized_cache_rolls_back(chapter, llama):
+def test_a_quantized_cache_rolls_back(llama):
     cropped, fresh = (chapter.Decoder(llama, chapter.QuantizedCache) for _ in range(2))
     cropped([1, 2])
     cropped([1, 2, 3, 4, 5])
     cropped.crop(3)
     torch.testing.assert_close(cropped([1, 2, 3, 9]), fresh([1, 2, 3, 9])[3:])
+
+
+def test_greedy_speculation_with_prompt_lookup_gets_transformers_tokens(llama):
+    target, draft = chapter.Greedy(llama), chapter.Lookup(VOCABULARY)
+    tokens, rounds = text(9), 0
+    while len(tokens) < 69:
+        tokens += chapter.speculate(target, draft, tokens, gamma=3)
+        rounds += 1
+    assert tokens[9:69] == generate(llama, text(9), 60) and rounds < 60

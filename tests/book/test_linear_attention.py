@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from tests.book.pages import definitions
+from tests.book.pages import run_cells
 
 T = 21
 RULES = pytest.mark.parametrize("rule", ["decay", "delta"])
@@ -15,7 +15,10 @@ RULES = pytest.mark.parametrize("rule", ["decay", "delta"])
 
 @pytest.fixture(scope="module")
 def chapter():
-    return definitions("16_linear_and_sparse.ipynb")
+    linear = "parallel", "add-token", "2be56686", "scan"  # the third holds upcast
+    gated = "decay-token", "decay-mask", "decay-chunk", "delta-token", "delta-chunk"
+    name = "16_linear_and_sparse.ipynb"
+    return run_cells(name, *linear, *gated, "top-k", math=math, torch=torch)
 
 
 def draw(rule, T=T):

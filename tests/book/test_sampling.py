@@ -9,20 +9,16 @@ import torch
 from torch.testing import assert_close
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests.book.pages import BOOK, definitions, prose
+from mha_book.gpt import next_probs
+from tests.book.pages import BOOK, prose
 
 CHAPTER = "14_transformer.ipynb"
-
-
-@pytest.fixture(scope="module")
-def next_probs():
-    return definitions(CHAPTER).next_probs
 
 
 @pytest.fixture(
     scope="module", params=["chapter", "PyTorch solution", "NumPy solution"]
 )
-def sampler(request, next_probs):
+def sampler(request):
     names = {}
     if request.param == "chapter":
         return next_probs
@@ -83,12 +79,12 @@ def test_a_setting_out_of_range_is_refused(sampler, name, value):
 
 
 @pytest.mark.parametrize("row", [[0, math.nan], [0, math.inf], [-math.inf] * 2, [1, 2]])
-def test_logits_that_give_no_distribution_are_refused(next_probs, row):
+def test_logits_that_give_no_distribution_are_refused(row):
     with pytest.raises(ValueError, match="Logits must be floats"):
         next_probs(torch.tensor([row]))
 
 
-def test_ties_go_to_the_lowest_ids(next_probs):
+def test_ties_go_to_the_lowest_ids():
     for settings, kept in [
         ({"temperature": 0}, 1),
         ({"top_k": 3}, 3),
@@ -98,7 +94,7 @@ def test_ties_go_to_the_lowest_ids(next_probs):
         assert_close(next_probs(torch.zeros(1, 128), **settings)[0], expected)
 
 
-def test_the_vocabulary_is_the_last_axis(next_probs, logits):
+def test_the_vocabulary_is_the_last_axis(logits):
     expected = next_probs(logits, top_k=1)
     assert_close(next_probs(logits[None], top_k=1), expected[None])
     assert_close(next_probs(logits[0], top_k=1), expected[0])
