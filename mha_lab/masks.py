@@ -80,9 +80,8 @@ class MaskRules:
             return False
         # A key range moves right as we go down, so two corners decide the matter.
         start, stop = self.key_range(rows.stop - 1)[0], self.key_range(rows.start)[1]
-        return statically_true(start <= cols.start) and statically_true(
-            cols.stop <= stop
-        )
+        starts_inside = statically_true(start <= cols.start)
+        return starts_inside and statically_true(cols.stop <= stop)
 
 
 def cut(x: Tensor, batch: slice, rows: slice, cols: slice) -> Tensor:

@@ -2,32 +2,74 @@
 
 import ast
 import graphlib
+from itertools import pairwise
 from pathlib import Path
 
-import mha_lab
+ROOT = Path(__file__).parents[1]
 
-ROOT = Path(mha_lab.__file__).parent
+
+def module_name(path, home):
+    return ".".join(path.relative_to(home).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
 MODULES = {
-    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path
-    for path in ROOT.rglob("*.py")
-    if path.name != "__init__.py"  # these only gather their folder's names
+    module_name(path, package.parent): path
+    for package in (ROOT / "mha_lab", ROOT / "book/mha_book")
+    for path in package.rglob("*.py")
 }
 
 
 def imported_by(path):
-    """Every module that a file imports, inside a function too."""
+    """Every module of ours that a file imports, inside a function too."""
     names = set()
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            names |= {node.module, *(f"{node.module}.{x.name}" for x in node.names)}
+            assert not node.level, f"{path} has a relative import, which we would miss"
+            parts = {f"{node.module}.{alias.name}" for alias in node.names}
+            # A name that is no module comes from the package's own __init__.py.
+            names |= {part if part in MODULES else node.module for part in parts}
     return names & MODULES.keys()
 
 
-def test_no_modules_import_each_other():
-    graph = {name: imported_by(path) for name, path in MODULES.items()}
-    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises on a cycle
-    core = ["masks", "backends.tiled"], ["functional", "layers.multi_head"]
-    for lower, higher in core:
-        assert order.index(f"mha_lab.{lower}") < order.index(f"mha_lab.{higher}")
+GRAPH = {name: imported_by(path) for name, path in MODULES.items()}
+
+
+def reached_from(name):
+    found, todo = set(), [name]
+    while todo:
+        todo += (new := GRAPH[todo.pop()] - found)
+        found |= new
+    return found
+
+
+def test_no_files_import_each_other():
+    order = graphlib.TopologicalSorter(GRAPH).static_order()  # raises on a cycle
+    assert {"mha_lab", "mha_lab.backends", "mha_book"} < set(order)
+
+
+def test_each_level_of_the_core_stands_on_the_one_below():
+    levels = [f"mha_lab.{x}" for x in ("masks", "backends", "functional", "layers")]
+    for lower, higher in pairwise(levels):
+        assert lower in reached_from(higher)
+
+
+def test_the_core_imports_no_extra():
+    extras = (
+        "widgets costs pretrained distributed bench plots notebook measure practice"
+    )
+    assert not {name.split(".")[1] for name in reached_from("mha_lab")} & {
+        *extras.split()
+    }
+
+
+def test_only_practice_reaches_from_the_library_into_the_course():
+    reaching = {
+        name
+        for name, imports in GRAPH.items()
+        if name.startswith("mha_lab") and any(x.startswith("mha_book") for x in imports)
+    }
+    assert reaching == {"mha_lab.practice"}

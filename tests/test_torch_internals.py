@@ -18,8 +18,8 @@ from mha_lab.widgets import ShapeFlow
 from tests.practice.wrong import build
 
 ROOT = Path(__file__).parents[1]
-INTERNALS = ROOT / "mha_lab/torch_internals.py"
-SOURCES = sorted(ROOT.glob("mha_lab/**/*.py"))
+INTERNALS = ROOT / "mha_lab/_torch/internals.py"
+SOURCES = [*ROOT.glob("mha_lab/**/*.py"), *ROOT.glob("book/mha_book/**/*.py")]
 
 # ---- One place
 

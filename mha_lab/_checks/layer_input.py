@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from mha_lab import _checks, backends
 from mha_lab._checks import value_checks
+from mha_lab._checks.mask_input import MaskLike, read_mask
+from mha_lab._checks.memory import check_fits
 from mha_lab._torch import tracing
 from mha_lab._torch.precision import has_autocast
 from mha_lab.backends import padding
@@ -53,6 +55,17 @@ def _check_matches_weights(name: str, x: Tensor, projection: nn.Module) -> None:
             f'{name}.to("{weight.device}", {weight.dtype}), or the layer with '
             f'layer.to("{x.device}", {x.dtype}).'
         ) from error
+
+
+def read_whiteboard_call(layer: Any, x: Tensor, mask: MaskLike) -> Tensor | None:
+    """Check a call to `MultiHeadAttentionFromScratch`, and return its mask as bools."""
+    check_tokens("x", x, layer.d_model, layer.w_q)
+    B, T, _ = x.shape
+    shape = B, layer.num_heads, T, T
+    # That layer loads this one's weights.
+    use = 'MultiHeadAttention(..., backend="tiled")'
+    check_fits("score matrix", shape, x, share=3, use=use)
+    return None if mask is None else read_mask(mask, shape, x.device)
 
 
 def check_call(

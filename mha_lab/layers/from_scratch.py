@@ -5,11 +5,7 @@ import math
 from torch import Tensor, nn
 
 from mha_lab import _checks
-from mha_lab._checks.layer_input import check_tokens
-from mha_lab._checks.mask_input import MaskLike, read_mask
-from mha_lab._checks.memory import check_fits
-
-TILED = 'MultiHeadAttention(..., backend="tiled")'  # it loads this layer's weights
+from mha_lab._checks.layer_input import read_whiteboard_call
 
 
 class MultiHeadAttentionFromScratch(nn.Module):
@@ -20,8 +16,6 @@ class MultiHeadAttentionFromScratch(nn.Module):
         num_heads: The number of heads `H`, which must divide `d_model`.
     """
 
-    _version = 1  # of the state_dict; PyTorch stores it in the dict's metadata
-
     def __init__(self, d_model: int, num_heads: int) -> None:
         super().__init__()
         self.d_model, self.num_heads = d_model, num_heads
@@ -31,9 +25,9 @@ class MultiHeadAttentionFromScratch(nn.Module):
         self.w_v = nn.Linear(d_model, d_model, bias=False)
         self.w_o = nn.Linear(d_model, d_model, bias=False)
 
-    def forward(self, x: Tensor, mask: MaskLike = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Map `[B,T,d_model]` to `[B,T,d_model]`. In `mask`, True may attend."""
-        check_tokens("x", x, self.d_model, self.w_q)
+        mask = read_whiteboard_call(self, x, mask)  # only checks, and makes it bool
         B, T, _ = x.shape
         H, d_h = self.num_heads, self.d_h
 
@@ -42,17 +36,15 @@ class MultiHeadAttentionFromScratch(nn.Module):
         k = self.w_k(x).view(B, T, H, d_h).transpose(1, 2)
         v = self.w_v(x).view(B, T, H, d_h).transpose(1, 2)
 
-        check_fits("score matrix", (B, H, T, T), q, share=3, use=TILED)
         # Scale q first: in float16 the unscaled matmul can overflow.
         scores = (q / math.sqrt(d_h)) @ k.transpose(-2, -1)  # [B,H,T,T]
         if mask is not None:
-            mask = read_mask(mask, scores.shape, x.device)  # bools, with four axes
-            empty = ~mask.any(dim=-1, keepdim=True)  # the queries that see no key
-            # A whole row of -inf would give NaN, so leave such rows for later.
-            scores = scores.masked_fill(~mask & ~empty, -math.inf)
+            # A whole row of -inf would give NaN, so a query with no key is left out.
+            has_key = mask.any(dim=-1, keepdim=True)
+            scores = scores.masked_fill(~mask & has_key, -math.inf)
         weights = scores.softmax(dim=-1)
         if mask is not None:
-            weights = weights.masked_fill(empty, 0)
+            weights = weights.masked_fill(~has_key, 0)
         heads = weights @ v  # [B,H,T,d_h]
 
         # Concatenate each token's heads, and let W_O mix them.

@@ -33,8 +33,6 @@ class MultiHeadAttention(nn.Module):
         backend: As for `attention`. You may set `layer.backend` at any time.
     """
 
-    _version = 1  # of the state_dict; PyTorch stores it in the dict's metadata
-
     def __init__(
         self,
         d_model: int,

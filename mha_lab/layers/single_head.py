@@ -17,8 +17,6 @@ class SingleHeadAttention(nn.Module):
             default is `d_model`.
     """
 
-    _version = 1  # of the state_dict; PyTorch stores it in the dict's metadata
-
     def __init__(self, d_model: int, head_dim: int | None = None) -> None:
         super().__init__()
         self.d_model = _checks.positive_int("d_model", d_model)

@@ -14,7 +14,7 @@ from mha_lab.pretrained import adapter
 from mha_lab.pretrained.refusals import REASONS, refuse_if
 
 Arguments = dict[str, Any]
-Call = tuple[tuple[Any, ...], Arguments]  # what a hook hands on to `forward`
+ArgsAndKwargs = tuple[tuple[Any, ...], Arguments]  # what a hook hands on to `forward`
 
 
 def by_name(module: nn.Module, args: Any, kwargs: Arguments) -> Arguments:

@@ -19,7 +19,7 @@ from transformers import (
 from mha_lab import backends
 from mha_lab._torch import tracing
 from mha_lab.pretrained import adapter, files, inputs, packing
-from mha_lab.pretrained.inputs import Arguments, Call
+from mha_lab.pretrained.inputs import ArgsAndKwargs, Arguments
 from mha_lab.pretrained.recording import record
 
 
@@ -184,7 +184,9 @@ def _refuse_lost_weights(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _skip_left_padding(stack: nn.Module, args: Any, kwargs: Arguments) -> Call | None:
+def _skip_left_padding(
+    stack: nn.Module, args: Any, kwargs: Arguments
+) -> ArgsAndKwargs | None:
     """Give each row's first real token position 0."""
     given = inputs.by_name(stack, args, kwargs)
     real, tokens = given.get("attention_mask"), inputs.tokens_in(given)

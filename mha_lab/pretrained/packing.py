@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mha_lab._torch import tracing
 from mha_lab.pretrained import adapter, inputs
-from mha_lab.pretrained.inputs import Arguments, Call
+from mha_lab.pretrained.inputs import ArgsAndKwargs, Arguments
 from mha_lab.pretrained.refusals import refuse_if
 
 # What DataCollatorWithFlattening can return besides tokens, labels and positions.
@@ -79,7 +79,7 @@ def _stay_apart(model: Any, stack: nn.Module, first: int, implementation: str) -
 
 def _separate(
     stack: Any, args: Any, kwargs: Arguments, *, first: int, ours: bool, theirs: bool
-) -> Call | None:
+) -> ArgsAndKwargs | None:
     """Turn restarting positions, or the collator's offsets, into `text_starts`.
 
     `first` is the position of a text's first token. `ours` and `theirs` say whether
@@ -121,7 +121,7 @@ def _separate(
     return (), _without_bounds(given)
 
 
-def _note_mask(wrapper: nn.Module, args: Any, kwargs: Arguments) -> Call:
+def _note_mask(wrapper: nn.Module, args: Any, kwargs: Arguments) -> ArgsAndKwargs:
     """A vision model makes 4-D masks for its stack, which would pass for a caller's."""
     mask = inputs.by_name(wrapper, args, kwargs).get("attention_mask")
     return args, kwargs | {"callers_mask": mask}
@@ -184,7 +184,7 @@ def _refuse_packed_static_prompt(given: Arguments, mask: Tensor) -> None:
         refuse_if(leaks & (cache.get_seq_length() == 0), "busy_cache", given)
 
 
-def _refuse_packing(model: Any, args: Any, kwargs: Arguments) -> Call | None:
+def _refuse_packing(model: Any, args: Any, kwargs: Arguments) -> ArgsAndKwargs | None:
     """The hook for a model that failed `_stay_apart`."""
     given = inputs.by_name(model, args, kwargs)
     if inputs.tokens_in(given) is None:

@@ -29,7 +29,7 @@ ADDITIVE = nn.Transformer.generate_square_subsequent_mask(4)
 CAUSAL = torch.ones(4, 4).tril()
 
 
-class Call(nn.Module):
+class WithArgument(nn.Module):
     """A layer or `attention`, as a function of x and of one more argument."""
 
     def __init__(self, name, layer=None):
@@ -46,27 +46,27 @@ def cases(x):
     """The call, a valid argument, wrong ones of its shape, and the error's words."""
     ints = torch.tensor
     return {
-        "mask": (Call("mask"), CAUSAL, [ADDITIVE, 0 * CAUSAL], "score_bias="),
+        "mask": (WithArgument("mask"), CAUSAL, [ADDITIVE, 0 * CAUSAL], "score_bias="),
         "whiteboard": (
-            Call("mask", MultiHeadAttentionFromScratch(8, 2)),
+            WithArgument("mask", MultiHeadAttentionFromScratch(8, 2)),
             CAUSAL,
             [ADDITIVE],
             "score_bias=",
         ),
         "key_mask": (
-            Call("key_mask", MultiHeadAttention(8, 2)),
+            WithArgument("key_mask", MultiHeadAttention(8, 2)),
             ints([[0, 1, 1, 1]]),
             [ints([[-10000, 0, 0, 0]]), ints([[1, 1, 2, 2]])],
             "key_mask must hold only",
         ),
         "cu_seqlens": (
-            Call("cu_seqlens"),
+            WithArgument("cu_seqlens"),
             ints([0, 2, 4]),
             [ints([2, 3, 4]), ints([0, 2, 3]), ints([0, 5, 4])],
             "cumulative sum",
         ),
         "cross": (
-            Call("key", MultiHeadAttention(8, 2, rope_base=1e4)),
+            WithArgument("key", MultiHeadAttention(8, 2, rope_base=1e4)),
             x.clone(),
             [-x],
             "Cross-attention",
@@ -146,8 +146,10 @@ def test_a_compiled_reorder_checks_its_rows():
 
 def test_a_saved_program_checks_without_the_package(tmp_path):
     example = torch.randn(1, 4, 8), CAUSAL
-    torch.export.save(torch.export.export(Call("mask"), example), tmp_path / "a.pt2")
-    torch.jit.save(torch.jit.trace(Call("mask"), example), tmp_path / "b.pt")
+    torch.export.save(
+        torch.export.export(WithArgument("mask"), example), tmp_path / "a.pt2"
+    )
+    torch.jit.save(torch.jit.trace(WithArgument("mask"), example), tmp_path / "b.pt")
     script = """
 import sys, torch
 x, mask = torch.ones(1, 4, 8), torch.nn.Transformer.generate_square_subsequent_mask(4)

@@ -102,7 +102,6 @@ def test_deepcopy_and_saved_state_dict(make):
     other.load_state_dict(state)
     assert torch.equal(other(x), layer(x))
     assert torch.equal(copy.deepcopy(layer)(x), layer(x))
-    assert state._metadata[""]["version"] == 1
 
 
 def test_version_1_state_dicts_load():
