@@ -19,6 +19,10 @@ def check_update(
             "and values as tensors, join the new ones on, and call attention()."
         )
     checks.keys_and_values(k, v)
+    if tracing.is_transformed(k) and torch.func.debug_unwrap(k).ndim > k.ndim:
+        raise NotImplementedError(
+            "A KVCache cannot be written under vmap. Pass the whole batch in one call."
+        )
     if k.ndim != 4:
         raise ValueError(
             f"The cache takes k and v as [B,H_kv,T,d], got {list(k.shape)}. "

@@ -36,14 +36,16 @@ def append(
 ) -> tuple[Tensor, Tensor]:
     """`cache.update(k, v)`, for the layer that the cache belongs to."""
     keys, values = cache.update(k, v)
-    owner = torch.where(cache._owner == 0, layer_id, cache._owner)
-    cache._owner = _check_owner(owner, layer_id)
+    eager = tracing.has_values(v)
+    if not eager or int(cache._owner) != int(layer_id):
+        owner = torch.where(cache._owner == 0, layer_id, cache._owner)
+        cache._owner = _check_owner(owner, layer_id)
     if key_mask is None or (tracing.is_cheap_to_read(key_mask) and key_mask.all()):
         cache._key_mask = None  # so that later steps need no mask
     else:
         cache._key_mask = key_mask.clone(memory_format=torch.contiguous_format)
-    if tracing.has_values(v):
-        _warn_if_repeated(values.detach(), T=v.shape[2])
+    if eager:
+        _warn_if_repeated(values, T=v.shape[2])
     return keys, values
 
 

@@ -126,6 +126,9 @@ def test_a_row_of_huge_bias_still_has_weights_that_sum_to_one(backend, device, f
     assert values(v.grad.sum(dim=2)) == [4] * 8
 
 
+@pytest.mark.parametrize(
+    "backend", ["naive", "tiled", "triton"]
+)  # sdpa's are PyTorch's
 @pytest.mark.parametrize("T", [3, 40])
 @pytest.mark.parametrize("size", [1e5, 1e9])
 def test_gradients_beside_huge_scores(backend, device, T, size):

@@ -282,7 +282,8 @@ def test_compiled_steps_remember_padding_and_share_graphs_between_layers(mode, m
             steps = [compiled(layer, x[:, [t]], cache) for t in range(4 + n, 10)]
             whole = layer(x, key_mask=real, causal=True)
         assert_close(torch.cat(steps, dim=1), whole[:, 4 + n :])
-    assert counter.frame_count == 2  # one step, and any step
+    # One step, any step, and with no max_len, the first after an eager prompt.
+    assert counter.frame_count == (2 if max_len else 3)
 
 
 @torch.no_grad()
@@ -308,6 +309,11 @@ def test_a_failed_compiled_call_says_why_and_changes_no_cache():
 def test_a_cache_cannot_be_recorded(record):
     with pytest.raises(NotImplementedError, match="torch.compile"):
         record(Causal(make_layer("naive"), cache=KVCache()), batch(3))
+
+
+def test_nor_mapped():
+    with pytest.raises(NotImplementedError, match="whole batch"):
+        torch.vmap(Causal(make_layer("naive"), cache=KVCache()))(batch(3)[0][None])
 
 
 @pytest.mark.parametrize("window", [None, 4])
