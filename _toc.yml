@@ -39,6 +39,7 @@ parts:
     chapters:
       - file: book/reference/running
       - file: book/reference/api
+      - file: book/reference/exercises
       - file: book/reference/benchmarks
       - file: book/reference/contributing
       - file: book/reference/sources

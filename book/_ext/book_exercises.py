@@ -1,7 +1,6 @@
-"""The browser's exercises, read from book/_practice/, and the HTML that shows them."""
+"""The exercises that run in the browser, and the HTML that shows them."""
 
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +11,20 @@ from markupsafe import Markup
 from pygments import highlight
 from pygments.lexers import PythonLexer
 
+from mha_book.grader.folders import Spec, specs
+
 FOLDER = Path(__file__).resolve().parents[1] / "_practice"
 DIFFICULTIES = ["Easy", "Medium", "Hard"]
 
 
-@dataclass(frozen=True)
-class Exercise:
-    name: str  # the grader's, the file's, and that of the template's function
-    title: str
-    difficulty: str
-    minutes: int
-    chapter: int  # that teaches it
-    notebook: str  # that holds its PyTorch template
-    task: str  # Markdown, as are the hints
-    template: str
-    hints: list[str]
-    solution: str
+def load_exercises() -> dict[str, Spec]:
+    """Those with a NumPy template, easiest first, and then in the book's order."""
+    listed = [(name, spec) for name, spec in specs().items() if spec.numpy.template]
+    return dict(sorted(listed, key=lambda pair: DIFFICULTIES.index(pair[1].difficulty)))
 
 
-def load_exercises() -> dict[str, Exercise]:
-    """Easiest first, and then in the book's order."""
-    exercises = [
-        Exercise(path.stem, **tomllib.loads(path.read_text("utf-8")))
-        for path in FOLDER.glob("exercises/*.toml")
-    ]
-    exercises.sort(
-        key=lambda x: (DIFFICULTIES.index(x.difficulty), x.chapter, x.minutes, x.name)
-    )
-    return {exercise.name: exercise for exercise in exercises}
-
-
-def load_turns(exercises: dict[str, Exercise]) -> list[dict[str, Any]]:
-    turns = tomllib.loads((FOLDER / "interview.toml").read_text("utf-8"))["turns"]
-    return [
-        turn | {"exercise": exercises[turn["exercise"]] if "exercise" in turn else None}
-        for turn in turns
-    ]
+def load_turns() -> list[dict[str, Any]]:
+    return tomllib.loads((FOLDER / "interview.toml").read_text("utf-8"))["turns"]
 
 
 def load_parts() -> Any:
@@ -56,6 +33,7 @@ def load_parts() -> Any:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    environment.globals["specs"] = load_exercises()
     markdown = MarkdownIt("commonmark", {"typographer": True}).enable("smartquotes")
     environment.filters["markdown"] = lambda text: Markup(markdown.render(text))
     environment.filters["python"] = lambda code: Markup(

@@ -14,13 +14,9 @@ from sphinx.application import Sphinx
 from sphinx.util import logging
 from sphinx.util.osutil import relative_uri
 
+from mha_book.grader.folders import BOOKS_EXERCISES
+
 PRACTICE = "book/interview/practice"
-# These chapters' own exercises need PyTorch, so the nearest one stands in on the site.
-STAND_INS = {
-    "book/04_real_heads": "causal_layer",
-    "book/08_smaller_caches": "sliding_window",
-    "book/13_many_devices": "merge",
-}
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
@@ -41,33 +37,34 @@ def add_editors(app: Sphinx, doctree: nodes.document) -> None:
     cells = [cell for cell in doctree.findall(nodes.container) if is_exercise(cell)]
     if page == PRACTICE:
         cells = [cell for cell in doctree.findall(nodes.container) if graded_as(cell)]
-        fill(doctree, "exercises", parts.exercises([*exercises.values()], links))
-        fill(doctree, "interview", parts.interview(load_turns(exercises), links))
+        fill(doctree, "exercises", parts.exercises(links))
+        fill(doctree, "interview", parts.interview(load_turns(), links))
         fill(doctree, "backup", parts.backup(links))
-    has_its_own = any(graded_as(cell) in exercises for cell in cells)
-    stand_in = None if has_its_own else STAND_INS.get(page)
+    # Where a chapter's own exercise needs PyTorch, a related one stands in on the site.
+    notebook = page.removeprefix("book/")
+    stand_in = next((n for n, x in exercises.items() if notebook in x.stands_in), None)
 
     for cell in cells:
         name = graded_as(cell) or ""
         triton = name.startswith("triton_")
-        pointer = raw(parts.pointer(links, page.removeprefix("book/"), triton))
+        pointer = raw(parts.pointer(links, notebook, triton))
         del cell[1:]  # the output, which could only say "not written yet"
         if triton:
             cell.parent.insert(cell.parent.index(cell) + 1, pointer)
         elif page == PRACTICE:
             fold(cell, f"{exercises[name].title}, in PyTorch")
         elif name in exercises:
-            editor = raw(parts.editor(exercises[name], links))
+            editor = raw(parts.editor(name, links))
             fold(cell, "In PyTorch, in the notebook", [editor], [pointer])
         else:
-            first = [raw(parts.editor(exercises[stand_in], links))] if stand_in else []
+            first = [raw(parts.editor(stand_in, links))] if stand_in else []
             fold(cell, "One more, in PyTorch, in the notebook", first, [pointer])
             stand_in = None
 
     if cells:
         doctree["has_exercises"] = True
-        sources = [*FOLDER.glob("*.*"), *FOLDER.glob("exercises/*"), Path(__file__)]
-        for source in sources:
+        specs = BOOKS_EXERCISES.glob("*/exercise.toml")
+        for source in [*FOLDER.glob("*.*"), *specs, Path(__file__)]:
             app.env.note_dependency(str(source))
 
 

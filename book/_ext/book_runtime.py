@@ -14,9 +14,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-from book_exercises import FOLDER
+from book_exercises import FOLDER, load_exercises
 
 PACKAGE = FOLDER.parents[1] / "mha_lab"
+COURSE = FOLDER.parent / "mha_book"
+NEED_PYTORCH = ["kernels/*.py", "running/pytorch.py", "functions/gradients.py"]
 CACHE = FOLDER.parents[1] / ".cache" / "editor"
 MODULES = CACHE / "node_modules"
 WHEELS = CACHE / "wheels"
@@ -59,14 +61,36 @@ def write_runtime(target: Path) -> None:
     write_licences(target / "licences.txt")
 
     with zipfile.ZipFile(target / "grader.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.write(FOLDER / "runner.py", "runner.py")
-        for path in sorted(PACKAGE.rglob("*.py")):
-            archive.write(path, path.relative_to(PACKAGE.parent))
+        for name, text in grader_files().items():
+            archive.writestr(name, text)
 
     # The worker learns from this which wheels to load, and how far along it is.
     fetched = [*PYODIDE_DATA, *(wheel.name for wheel in wheels), "grader.zip"]
     sizes = {name: (target / name).stat().st_size for name in fetched}
     (target / "sizes.json").write_text(json.dumps(sizes), "utf-8")
+
+
+def grader_files() -> dict[str, str]:
+    """All that the worker imports, by its path in site-packages."""
+    exercises, grader = load_exercises(), COURSE / "grader"
+    unused = {path for pattern in NEED_PYTORCH for path in grader.glob(pattern)}
+    paths = [COURSE / "__init__.py", *sorted(set(grader.rglob("*.py")) - unused)]
+    paths += [COURSE / "exercises" / name / "exercise.py" for name in exercises]
+    files = {
+        x.relative_to(COURSE.parent).as_posix(): x.read_text("utf-8") for x in paths
+    }
+    for name, spec in exercises.items():
+        # Only the keys that the grader reads. JSON spells these values as TOML does.
+        files[f"mha_book/exercises/{name}/exercise.toml"] = "".join(
+            f"{key} = {json.dumps(getattr(spec, key), ensure_ascii=False)}\n"
+            for key in ("format", "signature", "task", "chapter")
+        )
+    return files | {
+        "check_draft.py": (FOLDER / "check_draft.py").read_text("utf-8"),
+        # For code pasted from a notebook. The real __init__.py would import PyTorch.
+        "mha_lab/__init__.py": "from mha_lab import practice\n",
+        "mha_lab/practice.py": (PACKAGE / "practice.py").read_text("utf-8"),
+    }
 
 
 def fetch_wheels() -> list[Path]:

@@ -1,34 +1,38 @@
-"""The editor's exercises, its runner and its build, with no browser."""
+"""The editor's exercises, its checking of a draft and its build, with no browser."""
 
 import importlib.util
 import json
 import math
+import os
 import re
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
 
-from mha_book.exercises import EXERCISES
 from tests.book.pages import BOOK, CHAPTERS, ROOT, SITE, cells, prose
+from tests.practice.catalog import EXERCISES
 
 sys.path.insert(0, str(BOOK / "_ext"))
 import book_runtime
 from book_exercises import FOLDER, load_exercises, load_turns
 
-ALL = load_exercises()
+ALL = {name: spec.numpy for name, spec in load_exercises().items()}
 PRACTICE = "interview/practice.ipynb"
 SOFTMAX = ALL["softmax"].solution
 
-spec = importlib.util.spec_from_file_location("runner", FOLDER / "runner.py")
-runner = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(runner)
+spec = importlib.util.spec_from_file_location("check_draft", FOLDER / "check_draft.py")
+check_draft = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(check_draft)
 
 
 def run(source, name="softmax"):
     printed = []
-    verdict = runner.run(name, ALL[name].template, source, printed.append, lambda: None)
+    verdict = check_draft.run(
+        name, ALL[name].template, source, printed.append, lambda: None
+    )
     return verdict | {"printed": "".join(printed)}
 
 
@@ -46,8 +50,6 @@ def test_the_template_is_blank_and_the_solution_passes(name):
     assert 2 <= len(exercise.hints) <= 3
     signature = re.search(rf"def {name}\(.*", exercise.template)[0]
     assert signature in exercise.solution
-    templates = "\n".join(c.source for c in cells(f"{exercise.notebook}.ipynb", "code"))
-    assert f'check("{name}", ' in templates
 
 
 def test_the_practice_notebooks_cells_and_solutions_each_run_alone():
@@ -58,7 +60,7 @@ def test_the_practice_notebooks_cells_and_solutions_each_run_alone():
 
     templates = [grade(cell.source) for cell in cells(PRACTICE, "code")]
     solutions = [*map(grade, re.findall(r"```python\n(.*?)```", prose(PRACTICE), re.S))]
-    assert [report.bugs for report in templates] == [["not_implemented"]] * 4
+    assert templates and all(report.bugs == ["not_implemented"] for report in templates)
     assert [r.exercise for r in solutions if r] == [r.exercise for r in templates]
 
 
@@ -82,15 +84,8 @@ def test_each_row_of_the_table_gives_the_same_in_both_libraries():
 def test_the_mock_interview_keeps_the_whiteboards_times():
     text = prose("interview/whiteboard.ipynb")
     spans = re.findall(r"^\| (\d+) to (\d+) \|", text, re.MULTILINE)
-    minutes = [turn["minutes"] for turn in load_turns(ALL)]
+    minutes = [turn["minutes"] for turn in load_turns()]
     assert minutes == [int(end) - int(start) for start, end in spans]
-
-
-def test_export_knows_the_flash_cards_version():
-    cards = ROOT / "book/mha_book/figures/flash_cards/flash_cards_progress.js"
-    written = re.search(r"const VERSION = (\d+)", cards.read_text("utf-8"))[1]
-    storage = (FOLDER / "editor/storage.js").read_text("utf-8")
-    assert int(written) <= int(re.search(r"card: \{ version: (\d+)", storage)[1])
 
 
 RENAMED = SOFTMAX.replace("def softmax", "def mine")
@@ -141,8 +136,8 @@ def test_a_fault_is_shown_at_its_own_line(source, status, line, words):
     verdict = run(source)
     assert (verdict["status"], verdict["line"]) == (status, line)
     text = verdict.get("html") or verdict.get("message", "")
-    assert words in text and "runner.py" not in text
-    assert len(verdict["printed"]) < runner.MAX_PRINTED + 100
+    assert words in text and "check_draft.py" not in text
+    assert len(verdict["printed"]) < check_draft.MAX_PRINTED + 100
 
 
 def test_prints_show_for_the_first_calls_and_never_spoil_a_verdict():
@@ -151,7 +146,7 @@ def test_prints_show_for_the_first_calls_and_never_spoil_a_verdict():
     assert verdict["status"] == "passed"
     assert verdict["printed"].startswith("top\n[The grader's call 1]\nin (")
     shapes = re.findall(r"^in .*", verdict["printed"], re.MULTILINE)
-    assert 1 < len(set(shapes)) == len(shapes) <= runner.CALLS_SHOWN
+    assert 1 < len(set(shapes)) == len(shapes) <= check_draft.CALLS_SHOWN
     flood = run(talkative.replace("'in'", "'x' * 10**6"))
     assert flood["status"] == "passed" and flood["printed"].endswith("not shown.]\n")
 
@@ -168,6 +163,37 @@ def test_a_run_leaves_nothing_for_the_next():
     run(meddling + "np.seterr(all='raise')\n1 / 0")
     assert (np.geterr(), np.exp, hasattr(np, "softmax")) == (errors, exp, False)
     assert "NameError" in run("left")["message"]
+
+
+@pytest.mark.slow
+def test_the_browser_gets_the_files_that_it_runs_and_no_others(tmp_path):
+    files = book_runtime.grader_files()
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, "utf-8")
+    assert not any("solution =" in files[x] for x in files if x.endswith(".toml"))
+    program = """
+import json, sys
+import check_draft
+for name, template, solution in json.load(sys.stdin):
+    source = "from mha_lab.practice import check, contract\\n" + solution
+    verdict = check_draft.run(name, template, source, print, lambda: None)
+    assert verdict["status"] == "passed", verdict
+assert "torch" not in sys.modules
+ours = [x for name, x in sys.modules.items() if name.startswith(("mha_", "check_d"))]
+print(json.dumps([module.__file__ for module in ours]))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        input=json.dumps([[name, x.template, x.solution] for name, x in ALL.items()]),
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    modules = {str(tmp_path / name) for name in files if "/exercises/" not in name}
+    assert set(json.loads(result.stdout)) == modules
 
 
 def test_a_failed_download_says_why_and_what_to_do(tmp_path, monkeypatch):

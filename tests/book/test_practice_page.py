@@ -90,6 +90,8 @@ def test_a_chapter_loads_nothing_until_used_and_then_names_the_bug(open_page, si
     assert status == "failed" and "scale" in report
     chapter = editor["verdict"].get_by_role("link", name="chapter 1")
     assert chapter.get_attribute("href") == page.url
+    pasted = "from mha_lab.practice import check\n"  # as a notebook's cell begins
+    solution = pasted + solution + 'check("single_head", single_head)\n'
     assert editor.check(solution)[0] == "passed"
     page.reload()
     assert editor.text == solution

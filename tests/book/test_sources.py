@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
 from tests.book.pages import CHAPTERS, NOTEBOOKS, PAGES, cells, prose
+from tests.practice.catalog import KERNEL_EXERCISES
 from tests.practice.kernels.wrong import cell as run_cell
 
 ENDING = ["Say this out loud", "Follow-ups to expect", "Your turn", "Sources"]

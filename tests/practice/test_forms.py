@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import mha_lab
-from mha_book.exercises import EXERCISES
-from mha_book.exercises.base import switched_on
 from mha_book.grader.cases import TIGHT, same
+from mha_book.grader.switches import switched_on
 from mha_lab.practice import check
+from tests.practice.catalog import EXERCISES
 from tests.practice.forms import FORMS, IN_NUMPY, block, linear_attention
 from tests.practice.in_numpy import edited
 from tests.practice.test_numpy import PYTORCH_ONLY
@@ -115,7 +115,7 @@ def test_every_switch_spoils_some_result(exercise):
 def test_rounding_never_decides_which_tokens_are_kept():
     task = EXERCISES["sampling"](None)
     for case in task.cases():
-        given = case.in_float64
+        given = case.cast(float)
         assert (np.diff(np.sort(given["logits"])) > 0.01).all()
         if given["top_p"] < 1:
             below, above = (

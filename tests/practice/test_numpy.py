@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mha_book.exercises import EXERCISES
 from mha_lab.practice import check
+from tests.practice.catalog import EXERCISES
 from tests.practice.in_numpy import MAX, WRONG, build
 
 PYTORCH_ONLY = r"keepdim=|dim=|masked_fill|\.view\(|contiguous|detach|torch\."
@@ -83,10 +83,10 @@ def test_grading_numpy_needs_no_other_library():
 import sys
 class Absent:
     def find_spec(name, *args):
-        if name in ("torch", "triton", "IPython", "matplotlib"):
+        if name in ("torch", "triton", "mha_lab", "IPython", "matplotlib"):
             raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, Absent)
-from mha_lab.practice import check, contract
+from mha_book.grader import check, contract
 from tests.practice.in_numpy import SOURCES, build
 for name in SOURCES:
     assert check(name, build(name))._repr_html_().count(": passed") and contract(name)
@@ -106,15 +106,9 @@ assert check("multi_head", edited(SOURCES["multi_head"], [edit], scope))
 def test_pytorch_loads_only_when_something_needs_it():
     python("""
 import sys
-import mha_lab
+from mha_book.grader import check
 from tests.practice.in_numpy import build
-check = mha_book.grader.check
 assert check("gqa", build("gqa")) and not check("gqa", build("gqa", ("@ v", "@ w")))
-assert "torch" not in sys.modules and "attention" in dir(mha_lab)
+assert not {"torch", "mha_lab"} & sys.modules.keys()
 assert check("softmax", lambda x: x.softmax(-1))
-
-assert mha_lab.backends.tiled.attend and not hasattr(mha_lab, "nothing")
-from mha_lab import *
-assert attention is mha_lab.functional.attention
-assert all(callable(vars(mha_lab)[name]) for name in mha_lab.__all__)
 """)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from IPython.lib.pretty import pretty
 
+from mha_book.grader.report import BORDERS
+from mha_lab import palette
 from mha_lab.practice import check, contract
 from tests.practice import right_functions
 from tests.practice.wrong import MERGE, NO_SCALE, build
@@ -111,6 +113,11 @@ def test_a_terminal_gets_wrapped_lines():
     report = check("multi_head", build("multi_head", NO_SCALE, MERGE))
     assert max(map(len, str(report).splitlines())) < 80
     assert str(report).split() == report.message.split()
+
+
+def test_the_borders_are_the_palettes():
+    colours = palette.GOOD, palette.BAD, palette.GREY
+    assert BORDERS == dict(zip(("passed", "failed", "undecided"), colours, strict=True))
 
 
 HOSTILE = "</pre><img src=x onerror=alert(1)><b>$x$ \ud800" + "w" * 200

@@ -12,12 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mha_book.exercises import EXERCISES
-from mha_book.exercises.whole_layer import WholeLayer
-from mha_book.grader import sandbox
-from mha_book.grader.grader import TRITON_EXERCISES
-from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
+from mha_book.grader.layers.exercise import LayerExercise
+from mha_book.grader.running import sandbox
 from mha_lab.practice import check, contract
+from tests.practice.catalog import EXERCISES
 from tests.practice.wrong import SOURCES, WRONG, build
 
 every_exercise = pytest.mark.parametrize("exercise", EXERCISES)
@@ -25,7 +23,7 @@ every_exercise = pytest.mark.parametrize("exercise", EXERCISES)
 
 def hand_in(exercise, body):
     """`body` as a solution: itself, or a layer with it as the forward pass."""
-    if not issubclass(EXERCISES[exercise], WholeLayer):
+    if not issubclass(EXERCISES[exercise], LayerExercise):
         return body
 
     class Layer(nn.Module):
@@ -121,7 +119,7 @@ def test_none_and_an_error_are_reported(exercise):
 def test_nonsense_is_reported_by_its_symptom(exercise, body, bugs):
     report = check(exercise, hand_in(exercise, body))
     assert report.status == "failed" and set(report.bugs) <= bugs, report
-    assert "Traceback" not in report.message and "mha_lab" not in report.message
+    assert "Traceback" not in report.message and "mha_book" not in report.message
 
 
 @pytest.mark.parametrize("exercise", SOURCES)
@@ -242,10 +240,6 @@ def test_a_layer_that_the_grader_cannot_read_is_undecided(edits, need):
     report = check("multi_head", build("multi_head", *edits))
     assert (report.status, report.bugs) == ("undecided", []), report
     assert need in report.message and "The grader needs" in report.message
-
-
-def test_the_triton_exercises_are_known_by_name():
-    assert TRITON_EXERCISES == tuple(KERNEL_EXERCISES)
 
 
 def test_an_unknown_exercise_is_the_callers_error():

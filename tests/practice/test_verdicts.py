@@ -3,10 +3,11 @@
 import pytest
 import torch.nn.functional as F
 
-from mha_book.exercises import EXERCISES
-from mha_book.grader.mistakes import KERNEL_MISTAKES, MISTAKES, TOPICS
+from mha_book.grader.kernels.mistakes import MISTAKES as KERNEL_MISTAKES
+from mha_book.grader.mistakes import SHARED, TOPICS
 from mha_lab.practice import check
 from tests.practice import in_numpy, public_layers, right_layers
+from tests.practice.catalog import ALL, EXERCISES
 from tests.practice.forms import FORMS
 from tests.practice.right_functions import RIGHT
 from tests.practice.right_layers import LAYERS
@@ -74,14 +75,17 @@ def test_every_mistake_is_shown_by_a_wrong_solution():
     every = WRONG + in_numpy.WRONG + public_layers.WRONG
     shown = {bug for _, bugs, _ in every for bug in bugs} | in_test_robustness
     shown |= {bug for form in FORMS for bugs, _ in form.wrong for bug in bugs}
-    assert shown == MISTAKES.keys() - KERNEL_MISTAKES.keys()
+    assert shown == {*SHARED, *(bug for x in EXERCISES.values() for bug in x.mistakes)}
 
 
-def test_no_two_topics_use_one_name():
-    assert sum(len(topic.MISTAKES) for topic in TOPICS) == len(MISTAKES)
+def test_each_mistake_is_described_once():
+    tables = [topic.MISTAKES for topic in TOPICS] + [x.mistakes for x in ALL.values()]
+    names = [name for table in [*tables, KERNEL_MISTAKES] for name in table]
+    assert len(names) == len(set(names))
 
 
-@pytest.mark.parametrize("exercise", EXERCISES.values())
+@pytest.mark.parametrize("exercise", EXERCISES)
 def test_every_switch_of_a_model_has_an_explanation(exercise):
-    names = {bug.partition(":")[0] for family in exercise.families for bug in family}
-    assert {*names, *exercise.dials} <= MISTAKES.keys()
+    task = EXERCISES[exercise](None)
+    names = {switch.partition(":")[0] for switch in task.switches}
+    assert {*names, *task.constants} <= task.known_mistakes.keys()

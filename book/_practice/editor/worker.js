@@ -48,7 +48,7 @@ async function start() {
   ]);
   stopWatching();
   pyodide.unpackArchive(grader, "zip", { extractDir: pyodide.runPython("import site; site.getsitepackages()[0]") });
-  return pyodide.pyimport("runner").run;
+  return pyodide.pyimport("check_draft").run;
 }
 
 start().then((run) => {

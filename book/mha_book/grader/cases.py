@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mha_book.grader.sandbox import Call, describe, is_a, pytorch
-from mha_book.grader.signatures import CannotCall
+from mha_book.grader.running.arguments import CannotCall
+from mha_book.grader.running.sandbox import (
+    Execution,
+    describe,
+    is_a,
+    is_placeholder,
+    pytorch,
+)
 
 Array = np.ndarray
 Values = tuple[Array, ...]
@@ -20,14 +25,24 @@ TIGHT, LOOSE = 1e-4, 3e-3
 
 @dataclass(eq=False)
 class Case:
-    """One call: its arguments by name, in the order of the signature."""
+    """One call of a solution.
+
+    Attributes:
+        inputs: Its arguments by name, in the order of the signature.
+        tolerance: How far a result may be from the model's, relative to its size.
+        optional: Set if the task does not require this case: a solution that fails
+            it still passes, with this note.
+        captions: Shown in place of these inputs, where words say more than numbers.
+        why_float16_fails: For a kernel, set if 16-bit sums go wrong on this case.
+        drift: The largest relative error that such sums would explain.
+    """
 
     inputs: Inputs
     tolerance: float = TIGHT
-    # Set if the task does not require this case: failing it earns only this note.
     optional: str = ""
-    # Shown in place of these inputs, where a few words say more than the numbers.
     captions: dict[str, str] = field(default_factory=dict)
+    why_float16_fails: str = ""
+    drift: float | None = None
 
     @property
     def size(self) -> int:
@@ -38,10 +53,12 @@ class Case:
         first = (0,) * count
         return replace(self, inputs={name: x[first] for name, x in self.inputs.items()})
 
-    @cached_property
-    def in_float64(self) -> Inputs:
+    def cast(self, dtype: type) -> Inputs:
+        """A copy of the inputs, with every array of floats in `dtype`."""
         return {
-            name: x.astype(float) if getattr(x, "dtype", None) == "float32" else x
+            name: x.astype(dtype if x.dtype.kind == "f" else x.dtype)
+            if isinstance(x, np.ndarray)
+            else x
             for name, x in self.inputs.items()
         }
 
@@ -50,10 +67,15 @@ class Case:
 class Outcome:
     """A solution's results on one case, or the symptom that took their place."""
 
-    call: Call
+    call: Execution
     values: Values | None = None  # float64
-    symptom: str | None = None  # a key of MISTAKES; None if it could not be called
+    symptom: str | None = None  # a mistake's name; None if it could not be called
     detail: str = ""
+
+    @property
+    def unwritten(self) -> bool:
+        """Whether the solution is still the template."""
+        return is_placeholder(self.call.error) or self.call.value is ...
 
 
 @dataclass(eq=False)
@@ -89,7 +111,7 @@ class Trial:
         return same((actual,), (wanted,), self.case.tolerance)
 
 
-def read(call: Call, names: tuple[str, ...]) -> Outcome:
+def read(call: Execution, names: tuple[str, ...]) -> Outcome:
     """Turn whatever a solution returned into one float64 array per name."""
     if isinstance(call.error, CannotCall):
         return Outcome(call, detail=str(call.error))

@@ -2,17 +2,37 @@
 
 import html
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from mha_book.grader.mistakes import CHAPTERS, MISTAKES, NEED_THE_CONTRACT
-from mha_lab import palette
+from mha_book.grader.mistakes.mistake import Mistake
+
+CHAPTERS = {
+    1: "01_single_head",
+    2: "02_multi_head",
+    3: "03_masks",
+    4: "04_real_heads",
+    5: "05_positions",
+    6: "06_kv_cache",
+    7: "07_gqa",
+    8: "08_smaller_caches",
+    9: "09_flash_attention",
+    10: "10_backward",
+    11: "11_triton_kernel",
+    12: "12_flash_decoding",
+    13: "13_many_devices",
+    14: "14_transformer",
+    15: "15_modern_attention",
+    16: "16_linear_and_sparse",
+    17: "17_serving",
+}
 
 Status = Literal["passed", "failed", "undecided"]
 Block = tuple[Literal["headline", "title", "text", "code"], str]
 
-# Only the border is coloured, so the text suits any theme.
-_BORDERS = {"passed": palette.GOOD, "failed": palette.BAD, "undecided": palette.GREY}
+# Only the border is coloured, so the text suits any theme. These are the palette's
+# GOOD, BAD and GREY, copied because importing mha_lab would import PyTorch.
+BORDERS = {"passed": "#2f9e66", "failed": "#e5484d", "undecided": "#8b909a"}
 _STYLES = {
     "headline": "font-weight:700",
     "title": "margin:.8em 0 .2em;font-weight:600",
@@ -27,7 +47,7 @@ _STYLES = {
 class Finding:
     """One thing that is wrong or, with no `bug`, one thing the grader cannot tell."""
 
-    bug: str | None  # a key of MISTAKES
+    bug: str | None  # a mistake's name
     detail: str = ""  # what was seen in this solution
     example: str = ""  # an input with its expected and actual values
     adapter: str = ""  # code to copy, with which the grader could call the solution
@@ -42,7 +62,7 @@ class Contract(str):
 
     def _repr_html_(self) -> str:
         signature, rules = self.split("\n\n", 1)
-        return _html([("code", signature), ("text", rules)], palette.GREY)
+        return _html([("code", signature), ("text", rules)], BORDERS["undecided"])
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +70,7 @@ class Report:
     """The result of `check`. It displays itself, and is true only if it passed.
 
     Attributes:
-        exercise: The name of the exercise.
+        exercise: The name of the exercise, which is its folder's.
     """
 
     exercise: str
@@ -58,6 +78,7 @@ class Report:
     _contract: str
     _findings: tuple[Finding, ...]
     _notes: tuple[str, ...]
+    _mistakes: dict[str, Mistake] = field(compare=False)  # by name
 
     @property
     def passed(self) -> bool:
@@ -94,7 +115,7 @@ class Report:
         )
 
     def _repr_html_(self) -> str:
-        border = _BORDERS["undecided" if self._is_blank() else self.status]
+        border = BORDERS["undecided" if self._is_blank() else self.status]
         return _html([("headline", self._headline()), *self._blocks()], border)
 
     def _is_blank(self) -> bool:
@@ -113,11 +134,12 @@ class Report:
         chapters = []
         for i, finding in enumerate(self._findings):
             if finding.bug:
-                mistake = MISTAKES[finding.bug]
+                mistake = self._mistakes[finding.bug]
                 if not self._is_blank():
                     blocks.append(("title", f"{mistake.title} ({finding.bug})"))
                 blocks.append(("text", mistake.explanation))
-                chapters.append(mistake.chapter or self._chapter)
+                if chapter := mistake.chapter or self._chapter:
+                    chapters.append(chapter)
             if finding.detail:
                 blocks.append(("text", finding.detail))
             if finding.adapter:
@@ -127,7 +149,8 @@ class Report:
                 blocks.append(("text", "The smallest test input that shows it:"))
                 blocks.append(("code", finding.example))
 
-        if self.status == "undecided" or NEED_THE_CONTRACT.intersection(self.bugs):
+        misread = any(self._mistakes[bug].repeats_task for bug in self.bugs)
+        if self.status == "undecided" or misread:
             signature, rules = self._contract.split("\n\n", 1)
             blocks += [("title", "The task"), ("code", signature), ("text", rules)]
         if chapters:

@@ -11,9 +11,9 @@ import triton.language as tl
 from triton.runtime import Autotuner
 
 from mha_book.grader.kernels import trial
-from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
 from mha_lab import attention
 from mha_lab.practice import check, contract
+from tests.practice.catalog import KERNEL_EXERCISES
 from tests.practice.kernels import plain
 from tests.practice.kernels.wrong import FLASH, LOAD, SUMS_LAUNCH, build, cell, edited
 

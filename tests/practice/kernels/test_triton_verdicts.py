@@ -5,9 +5,9 @@ import re
 import pytest
 import triton
 
-from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
-from mha_book.grader.mistakes import KERNEL_MISTAKES, MISTAKES
+from mha_book.grader.kernels.mistakes import MISTAKES
 from mha_lab.practice import check
+from tests.practice.catalog import KERNEL_EXERCISES
 from tests.practice.kernels import plain, styles
 from tests.practice.kernels.wrong import (
     DO_NOT_COMPILE,
@@ -142,7 +142,9 @@ def test_triton_kernels_that_store_the_scores_are_not_flash_attention():
 
 def test_every_triton_mistake_is_explained_and_shown_by_a_wrong_kernel():
     shown = {slip[1] for slip in WRONG} | {"does_not_compile", "too_much_shared_memory"}
-    assert shown >= KERNEL_MISTAKES.keys()
+    assert shown >= MISTAKES.keys()
     for exercise in KERNEL_EXERCISES.values():
-        bugs = "+".join(exercise.switches).split("+")
-        assert {bug.partition(":")[0] for bug in bugs} <= MISTAKES.keys()
+        task = exercise(None)
+        assert shown >= task.mistakes.keys()
+        bugs = "+".join(task.switches).split("+")
+        assert {bug.partition(":")[0] for bug in bugs} <= task.known_mistakes.keys()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
-from mha_book.grader.kernels.trial import Buffer, Event, Launch, Trial
+from mha_book.grader.kernels.trial import Buffer, Event, KernelTrial, Launch
 from mha_book.grader.report import Finding
 
 NOBODY, ATOMICS = -1, -2  # writers that are not one program
@@ -97,7 +97,7 @@ def race(launch: Launch) -> Finding | None:
     return None
 
 
-def uninitialized(trial: Trial) -> Finding | None:
+def uninitialized(trial: KernelTrial) -> Finding | None:
     """A load or an atomic that meets the NaN with which `torch.empty` was filled."""
     stored: set[int] = set()
     for event in trial.events:
@@ -109,7 +109,7 @@ def uninitialized(trial: Trial) -> Finding | None:
     return None
 
 
-def untouched(trial: Trial, kinds: set[str], like: list[Tensor]) -> str | None:
+def untouched(trial: KernelTrial, kinds: set[str], like: list[Tensor]) -> str | None:
     """An element that these kinds of access miss, in a tensor as large as `like`."""
     sizes = {x.numel() for x in like}  # scratch space may have room to spare
     reached: dict[tuple[int, int], tuple[Buffer, np.ndarray]] = {}

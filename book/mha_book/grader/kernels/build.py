@@ -2,10 +2,9 @@
 
 import triton
 
-from mha_book.exercises.base import Verdict
-from mha_book.grader.kernels.exercises import Flash
-from mha_book.grader.kernels.trial import Launch, Trial
-from mha_book.grader.sandbox import describe
+from mha_book.grader.exercise import Verdict
+from mha_book.grader.kernels.trial import KernelTrial, Launch
+from mha_book.grader.running.sandbox import describe
 from mha_lab.backends.kernels import compiler
 from mha_lab.backends.kernels.table import CARDS, KIB
 
@@ -19,8 +18,8 @@ def type_check(launch: Launch) -> None:
 
 
 def build(
-    measured: list[Trial], trials: list[Trial]
-) -> tuple[Trial, list[compiler.Compiled]]:
+    measured: list[KernelTrial], trials: list[KernelTrial]
+) -> tuple[KernelTrial, list[compiler.Compiled]]:
     """The first measured config that fits the GPU, with its machine code.
 
     Args:
@@ -59,9 +58,9 @@ def summary(code: compiler.Compiled) -> str:
     return text
 
 
-def _refuse_whole_sequence(trial: Trial) -> None:
+def _refuse_whole_sequence(trial: KernelTrial) -> None:
     """One tile for all the keys cannot fit, and would take minutes to compile."""
-    for event in trial.events if isinstance(trial.task, Flash) else ():
+    for event in trial.events if trial.task.attends else ():
         size = event.offsets.size * event.buffer.tensor.element_size()
         if size > SHARED_MEMORY:
             raise Verdict(
@@ -71,7 +70,7 @@ def _refuse_whole_sequence(trial: Trial) -> None:
             )
 
 
-def _machine_code(trial: Trial) -> list[compiler.Compiled]:
+def _machine_code(trial: KernelTrial) -> list[compiler.Compiled]:
     return [code for launch in trial.launches if (code := _compile(launch))]
 
 
@@ -79,7 +78,7 @@ def _shared(kernels: list[compiler.Compiled]) -> int:
     return max(code.shared_memory for code in kernels)
 
 
-def _largest_tile(trial: Trial) -> int:
+def _largest_tile(trial: KernelTrial) -> int:
     return max((event.offsets.size for event in trial.events), default=0)
 
 

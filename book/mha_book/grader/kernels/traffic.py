@@ -4,16 +4,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from mha_book.grader.kernels.exercises import Flash
-from mha_book.grader.kernels.trial import READS, WRITES, Event, Trial
+from mha_book.grader.kernels.trial import READS, WRITES, Event, KernelTrial
 from mha_book.grader.report import Finding
 
 
-def summary(trial: Trial) -> str:
+def summary(trial: KernelTrial) -> str:
     inputs = trial.case.inputs
     shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in inputs.items())
     least = sum(x.nbytes for x in inputs.values())
-    least += trial.expected.numel() * trial.task.dtype.itemsize
+    least += trial.wanted.numel() * trial.dtype.itemsize
     moved = sum(e.touched.size * e.buffer.tensor.element_size() for e in trial.events)
     text = (
         f"For {shapes}, it moves {moved:,} bytes. That is {moved / least:.2f} times "
@@ -24,17 +23,17 @@ def summary(trial: Trial) -> str:
     return text
 
 
-def waste(trial: Trial) -> list[Finding]:
+def waste(trial: KernelTrial) -> list[Finding]:
     """What the traffic says against a solution whose answer is right."""
     read, written = (
         sum(e.touched.size for e in trial.events if e.access.kind in kinds)
         for kinds in (READS, WRITES)
     )
-    if read < sum(x.numel() for x in trial.args) or written < trial.expected.numel():
+    if read < sum(x.numel() for x in trial.args) or written < trial.wanted.numel():
         detail = f"It loads {read:,} numbers and stores {written:,}, which is too few."
         return [Finding("no_kernel", detail)]
-    if isinstance(trial.task, Flash):
-        T = trial.expected.shape[-2]
+    if trial.task.attends:
+        T = trial.wanted.shape[-2]
         if written >= T * T:
             detail = f"At T = S = {T}, the kernels store {written:,} numbers."
             return [Finding("builds_score_matrix", detail)]
@@ -43,9 +42,9 @@ def waste(trial: Trial) -> list[Finding]:
     return []
 
 
-def _hidden_tile(trial: Trial) -> str | None:
+def _hidden_tile(trial: KernelTrial) -> str | None:
     """A load of tokens that all come after the ones which the program next stores."""
-    T, d = trial.expected.shape[-2:]
+    T, d = trial.wanted.shape[-2:]
     for launch in trial.launches:
         waiting: dict[tuple[int, ...], list[Event]] = defaultdict(list)
         for event in (event for event in launch.events if event.touched.size):

@@ -11,12 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mha_book.exercises.base import Verdict
-from mha_book.grader.cases import first_result, read
-from mha_book.grader.kernels.exercises import Case, KernelExercise
+from mha_book.grader.cases import Case, Trial, Values, first_result, read
+from mha_book.grader.exercise import Exercise, Verdict
 from mha_book.grader.kernels.pytorch_work import PyTorchWork
-from mha_book.grader.runner import Runner
-from mha_book.grader.sandbox import readers_line
+from mha_book.grader.running.sandbox import readers_line
 from mha_lab._torch import internals
 from mha_lab.backends.kernels.cpu.interpreter import Access, intercept, interpret
 from mha_lab.backends.kernels.runner import Grid, Kernel, redirect, tensors_in
@@ -70,7 +68,7 @@ class _OutOfBounds(BaseException):
     """Not an Exception, so that the reader's own `except` lets it through."""
 
 
-class Trial:
+class KernelTrial(Trial):
     """One call of a solution, and all that was seen of it.
 
     Args:
@@ -80,33 +78,35 @@ class Trial:
 
     def __init__(
         self,
-        task: KernelExercise,
+        task: Exercise,
         case: Case,
         config: int = 0,
         fill: Callable[[Event], float | None] = lambda event: None,
     ) -> None:
-        self.task, self.case, self.config, self.fill = task, case, config, fill
-        self.tolerance = case.tolerance or task.tolerance
+        self.task, self.config, self.fill = task, config, fill
         self.configs = 0  # the most that any autotuner offered
         self.launches: list[Launch] = []
         self.fault: Event | None = None  # the access that was refused
         self.pytorch = PyTorchWork()
         self._by_layout: dict[tuple[Any, ...], Buffer] = {}
 
-        inputs = case.inputs.values()
-        self.expected = task.model(frozenset(), 1, 1024, *(x.double() for x in inputs))
-        self.args = [_copy(x) for x in inputs]
-        call = Runner(lambda name: False).watch(self._call)
+        self.args = [_copy(x) for x in case.inputs.values()]
+        self.dtype = self.args[0].dtype
+        self.strided = not all(x.is_contiguous() for x in self.args)
+        call = task.caller.watch(self._call)
         if call.too_long or isinstance(call.error, TimeoutError):
             raise Verdict(
                 None,
                 "Your code ran too long on one small input, and was stopped. Look for "
                 "a loop that never ends, and work on tiles, not on single numbers.",
             )
-        self.outcome = read(call, ("out",))
-        values = self.outcome.values
-        self.actual = torch.from_numpy(values[0]) if values else None
-        self.right = bool(self.agrees(self.expected).all())
+        outcome, expected = read(call, ("out",)), task.expected(case)
+        self.actual = torch.from_numpy(outcome.values[0]) if outcome.values else None
+        self.wanted = torch.from_numpy(expected[0])
+        super().__init__(case, expected, outcome)
+
+    def gave(self, values: Values | None) -> bool:
+        return bool(values and self.agrees(torch.from_numpy(values[0])).all())
 
     @property
     def events(self) -> list[Event]:
@@ -125,7 +125,7 @@ class Trial:
         if self.actual is None or self.actual.shape != wanted.shape:
             return torch.zeros_like(wanted, dtype=torch.bool)
         size = wanted.nan_to_num(0, 0, 0).abs()
-        allowed = slack * self.tolerance * (size + size.mean())
+        allowed = slack * self.case.tolerance * (size + size.mean())
         both_broken = ~self.actual.isfinite() & ~wanted.isfinite()
         return ((self.actual - wanted).abs() <= allowed) | both_broken
 

@@ -1,0 +1,89 @@
+"""An exercise that asks for a function."""
+
+from itertools import product
+
+from mha_book.grader.cases import Case, Trial, Values, same
+from mha_book.grader.functions.base import FunctionBase
+from mha_book.grader.functions.diagnosis import name_mistakes
+from mha_book.grader.report import Finding
+from mha_book.grader.running.sandbox import is_a
+from mha_book.grader.switches import switched_on
+
+
+class FunctionExercise(FunctionBase):
+    """An exercise that asks for a function, in NumPy or in PyTorch.
+
+    A subclass writes `cases` and `model`, both on NumPy, and describes its `mistakes`.
+    """
+
+    def trials(self, cases: list[Case]) -> list[Trial]:
+        # A report shows the first input that proves a mistake.
+        return super().trials(sorted(cases, key=lambda case: case.size))
+
+    def diagnose(self, trials: list[Trial]) -> list[Finding]:
+        findings = name_mistakes(self, trials)
+        self.known_wrong = True
+        ran = any(trial.ran for trial in trials)
+        return self.reword(findings) + (self.inspect() if ran else [])
+
+    def verify(self, trials: list[Trial]) -> list[Finding]:
+        findings = self.inspect()
+        if self.differentiable and not self.caller.numpy:
+            # Imported here, as the browser has no PyTorch and does not get this file.
+            from mha_book.grader.functions.gradients import check_gradients
+
+            findings += check_gradients(self, [trial.case for trial in trials])
+        if self.caller.edits_inputs:
+            self.notes.append(
+                "Your code edits its arguments in place. The answer is right, but the "
+                "caller's inputs are no longer what they were."
+            )
+        return findings
+
+    def expected(self, case: Case) -> Values:
+        for name, x in case.inputs.items():
+            if is_a(x, "Tensor"):
+                raise TypeError(
+                    f"A case's {name} is a tensor. Give a NumPy array: a solution in "
+                    "PyTorch still gets a tensor."
+                )
+        values = self.evaluate({}, case)
+        if len(values) != len(self.results):
+            raise ValueError(
+                f"model() returns {len(values)} results, and results names "
+                f"{len(self.results)}. Name each, as in results = ('out', 'lse')."
+            )
+        return values
+
+    def validate(self) -> None:
+        super().validate()
+        cases = self.cases()
+        for name in self.differentiable:
+            if len(self.results) > 1 or any(name not in x.inputs for x in cases):
+                raise ValueError(
+                    f"differentiable names {name!r}. It needs one result, and an input "
+                    "of that name in every case."
+                )
+        for switch in self.switches:
+            if switch in self.mistakes and not self._has_effect(switch, cases):
+                raise ValueError(
+                    f"The mistake {switch!r} changes no result, so a solution that "
+                    "makes it would pass. Check its name in model(), or add a case."
+                )
+
+    def _has_effect(self, switch: str, cases: list[Case]) -> bool:
+        """Whether a switch changes some result, alone or beside another."""
+        for others, case in product([{}, *map(switched_on, self.switches)], cases):
+            before = self.predict(others, case)
+            after = self.predict(others | switched_on(switch), case)
+            if before and not same(after, before, case.tolerance):
+                return True
+        return False
+
+    def inspect(self) -> list[Finding]:
+        """Check the rules that the results cannot show."""
+        return []
+
+    def reword(self, findings: list[Finding]) -> list[Finding]:
+        """The findings, with whatever only this exercise can add."""
+        return findings

@@ -1,0 +1,1 @@
+"""Steps that several exercises' models share, each with switches for its mistakes."""
