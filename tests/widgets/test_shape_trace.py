@@ -76,12 +76,25 @@ def test_source_that_spans_lines():
     assert [step["inputs"][0]["variable"] for step in steps] == ["x", None, None, "y"]
 
 
-def test_source_that_was_edited_after_it_ran_is_not_shown(tmp_path):
+def test_unpacking_shows_its_line():
+    def f(qk):
+        q, k = qk
+
+    (step,) = ShapeFlow(f, torch.ones(2, 3)).steps
+    assert (step["op"], step["source"]) == ("qk.unbind(0)", ["", "q, k = qk", ""])
+
+
+def test_two_lambdas_on_one_line_are_told_apart():
+    pair = (lambda x: x + 1, lambda x: x * 2)
+    assert [ops(ShapeFlow(f, torch.ones(2))) for f in pair] == [["x + 1"], ["x * 2"]]
+
+
+@pytest.mark.parametrize("text", ["", "def f(x):\n    return x.sum(1,0)\n#", "def f(x"])
+def test_a_file_that_has_changed_since_it_ran(tmp_path, text):
     (file := tmp_path / "edited.py").write_text("def f(x):\n    return x.view(3,2)\n")
     f = runpy.run_path(str(file))["f"]
-    file.write_text("def f(x):\n    return 'another text'\n")
-    (step,) = ShapeFlow(f, torch.ones(6)).steps
-    assert (step["op"], step["source"]) == ("x.view(3, 2)", None)
+    file.write_text(text)
+    assert ops(ShapeFlow(f, torch.ones(6))) == ["x.view(3, 2)"]
 
 
 def test_without_source_the_operation_is_spelled_out():
@@ -182,7 +195,13 @@ def test_a_cache_and_a_generator_are_left_alone(max_len):
     generator, x = torch.Generator(), torch.randn(1, 3, 8)
     layer(x, cache=cache)
     state = generator.get_state()
-    ShapeFlow(lambda x: layer(x + torch.rand(8, generator=generator), cache=cache), x)
+
+    def decode(x):
+        return layer(x + torch.rand(8, generator=generator), cache=cache)
+
+    widget = ShapeFlow(decode, x)
+    assert widget.error is None
+    assert [1, 2, 3, 6] in [step["outputs"][0]["shape"] for step in widget.steps]  # S=6
     assert cache.length == 3
     assert torch.equal(generator.get_state(), state)
 

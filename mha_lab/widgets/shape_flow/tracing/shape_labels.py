@@ -41,7 +41,7 @@ def label(
         if not layer or layer.isdigit():  # nn.Sequential only numbers its layers
             layer = type(site.layer).__name__
         return f"{layer}({spell(args[:1])})"
-    if site.source and site.is_direct:
+    if site.source and site.source.node and site.is_direct:
         text = re.sub(r"\bself\.|(?<=[(\[])\s+|,?\s+(?=[)\]])", "", site.source.call)
         return " ".join(text.split())
     words = [*map(spell, args), *(f"{k}={spell(v)}" for k, v in kwargs.items())]

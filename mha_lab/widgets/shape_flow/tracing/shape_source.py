@@ -16,7 +16,7 @@ class Source:
     call: str
     after: str
     function: str
-    node: ast.AST
+    node: ast.AST | None  # None if only the line is known
     arguments: list[ast.expr]  # with a lone tuple opened: view((B, T)) has two
     targets: list[ast.expr]  # what the call's results are assigned to
 
@@ -24,9 +24,12 @@ class Source:
 def read_source(frame: FrameType) -> Source | None:
     """The expression that `frame` is running, if Python still has its text."""
     running = executing.Source.executing(frame)
-    if (node := running.node) is None:
+    if not running.statements:
         return None
     function = frame.f_code.co_qualname.rpartition("<locals>.")[2]
+    if (node := running.node) is None:  # unpacking, as in `q, k = x`, is no expression
+        line = running.source.lines[frame.f_lineno - 1]
+        return Source("", line.strip(), "", function, None, [], [])
     text = _text_around(node, running.source.lines)
     return Source(*text, function, node, _arguments(node), _targets(node))
 

@@ -44,7 +44,7 @@ class Variables:
     ) -> dict[int, str]:
         """The variable that holds each operand of `func`, by its id."""
         known = {id(x): self._known[x] for x in operands if x in self._known}
-        if site.source is None:
+        if site.source is None or site.source.node is None:
             return {i: v for i, (v, _) in known.items() if site.in_readers_code}
 
         # A name from earlier counts if this expression uses it too. The exception
