@@ -79,8 +79,9 @@ def test_it_runs_alone_with_the_wheel_and_no_genanki(stranger):  # noqa: F811
     (stranger.packages / "genanki.py").write_text("raise ImportError")
     notebook = nbformat.read(stranger.folder / "questions.ipynb", 4)
     proof = f"""
-        import sys, mha_lab
-        assert mha_lab.__file__.startswith(sys.prefix) and "genanki" not in sys.modules
+        import sys, mha_book, mha_lab
+        assert all(p.__file__.startswith(sys.prefix) for p in (mha_book, mha_lab))
+        assert "genanki" not in sys.modules
         assert [card.id for card in cards] == {[card.id for card in load_cards()]}
     """
     notebook.cells.append(nbformat.v4.new_code_cell(textwrap.dedent(proof)))
