@@ -1,7 +1,6 @@
 """Time mha_lab's backends against PyTorch's fastest, on this machine."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -13,10 +12,11 @@ from tqdm import tqdm
 
 from mha_lab.bench import growth, results
 from mha_lab.bench.cases import GPU_CASES, cases_for, dtype_for
-from mha_lab.bench.contestants import line_up
+from mha_lab.bench.implementations import implementations_for
 from mha_lab.bench.machine import new_run
-from mha_lab.bench.race import WRONG, race
 from mha_lab.bench.report import file
+from mha_lab.bench.setting import Setting
+from mha_lab.bench.timing import WRONG, compare
 from mha_lab.measure import best_device, gpu_problem, hardware
 
 NAMES = [case.name for case in GPU_CASES] + [*growth.MEASUREMENTS]
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from mha_lab.bench.tune import tune
 
         print(f"# {hardware(device)}: rows for HALF in backends/kernels/table.py")
-        for line in tune(device, dtype_for(device)):
+        for line in tune(Setting(device, dtype_for(device), args.rounds)):
             print(line, flush=True)
         return 0
 
@@ -68,7 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--plots", type=Path, metavar="FOLDER", help="also write PNG plots here")
     add("--show", type=Path, metavar="FILE", help="read saved results; time nothing")
     add("--report", type=Path, metavar="FILE", help="all that the book wants (GPU)")
-    add("--tune", action="store_true", help="sweep the Triton kernels' tiles (GPU)")
+    add("--tune", action="store_true", help="search for faster tiles (GPU)")
     return parser
 
 
@@ -110,13 +110,13 @@ def check_report(args: argparse.Namespace) -> None:
 
 
 def report(args: argparse.Namespace, device: torch.device) -> results.Results:
-    from mha_lab.bench.report import runner, setting, steps  # these need Triton
+    from mha_lab.bench.report import steps, worker  # these need Triton
 
     dtype = torch.bfloat16 if device.type == "cpu" else dtype_for(device)
-    how = setting.Setting(device, dtype, 3 if args.quick else args.rounds, args.quick)
+    setting = Setting(device, dtype, 3 if args.quick else args.rounds, args.quick)
     new = new_run(device, dtype, QUICK if args.quick else 1)
     start = file.starting_point(args.report, new, args.quick)
-    return runner.write_report(args.report, start, steps.plan(dtype), how)
+    return worker.write_report(args.report, start, steps.plan(dtype), setting)
 
 
 def measure(args: argparse.Namespace, device: torch.device) -> results.Results:
@@ -129,10 +129,10 @@ def measure(args: argparse.Namespace, device: torch.device) -> results.Results:
     with tqdm(total=len(cases) + len(series), leave=False) as bar:
         for case in cases:
             bar.set_description(case.name)
-            entrants = line_up(case, device, dtype)
+            impls = implementations_for(case, device, dtype)
             if args.quick:  # compiling it would take longer than all the rest
-                entrants = [c for c in entrants if c.name != "FlexAttention"]
-            entry = race(case, entrants, device, dtype, args.rounds)
+                impls = [c for c in impls if c.name != "FlexAttention"]
+            entry = compare(case, impls, device, dtype, args.rounds)
             run["cases"].append(entry)
             bar.update()
         for measurement in series:

@@ -13,7 +13,9 @@ PASSES = {"train": 3.5, "backward": 2.5}
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
+    """One case of the benchmark: its sizes and options."""
+
     name: str
     kind: Kind
     B: int
@@ -73,39 +75,39 @@ class Case:
         features = self.d_h + (self.d_v or self.d_h)
         return self.B * self.H_kv * self.S * features * dtype.itemsize
 
-    def shortened(self, factor: int) -> "Case":
+    def shortened(self, factor: int) -> "Workload":
         T, S = (max(n // factor, 1) for n in (self.T, self.S))
         return replace(self, T=T, S=S, window=self.window and self.window // factor)
 
 
 CPU_CASES = [
-    #    name       kind        B   H  H_kv   T      S   d_h
-    Case("prefill", "forward",  1,  8,  8, 4096,  4096,  64),
-    Case("train",   "train",    1,  8,  8, 4096,  4096,  64),
-    Case("window",  "forward",  1,  8,  8, 4096,  4096,  64, window=256),
-    Case("decode",  "decode",   1, 32,  8,    1, 16384, 128),
-    Case("short",   "forward", 64,  8,  8,  128,   128,  64),
-    Case("layer",   "layer",    8,  8,  8,  512,   512,  64),
+    #        name       kind        B   H  H_kv   T      S   d_h
+    Workload("prefill", "forward",  1,  8,  8, 4096,  4096,  64),
+    Workload("train",   "train",    1,  8,  8, 4096,  4096,  64),
+    Workload("window",  "forward",  1,  8,  8, 4096,  4096,  64, window=256),
+    Workload("decode",  "decode",   1, 32,  8,    1, 16384, 128),
+    Workload("short",   "forward", 64,  8,  8,  128,   128,  64),
+    Workload("layer",   "layer",    8,  8,  8,  512,   512,  64),
 ]  # fmt: skip
 GPU_CASES = [
-    Case("prefill",  "forward",  2, 16, 16, 8192,  8192, 128),
-    Case("backward", "backward", 2, 16, 16, 8192,  8192, 128),
-    Case("train",    "train",    2, 16, 16, 8192,  8192, 128),
-    Case("window",   "forward",  2, 16, 16, 8192,  8192, 128, window=1024),
-    Case("decode",   "decode",   8, 32,  8,    1, 32768, 128),
-    Case("short",    "forward", 64, 16, 16,  128,   128, 128),
-    Case("layer",    "layer",    8, 16, 16, 2048,  2048, 128),
+    Workload("prefill",  "forward",  2, 16, 16, 8192,  8192, 128),
+    Workload("backward", "backward", 2, 16, 16, 8192,  8192, 128),
+    Workload("train",    "train",    2, 16, 16, 8192,  8192, 128),
+    Workload("window",   "forward",  2, 16, 16, 8192,  8192, 128, window=1024),
+    Workload("decode",   "decode",   8, 32,  8,    1, 32768, 128),
+    Workload("short",    "forward", 64, 16, 16,  128,   128, 128),
+    Workload("layer",    "layer",    8, 16, 16, 2048,  2048, 128),
 ]  # fmt: skip
 # Only in a report. Random scores are near ±1, where a cap of 50 would change nothing,
 # and a kernel that ignored it would pass. A cap's value does not change the work.
 MODERN_CASES = [
-    Case("softcap", "forward", 2, 16,  8, 4099, 4099, 256, window=3000, softcap=2.0),
-    Case("sinks",   "forward", 2,  8,  2, 4099, 4099,  64, window=1000, sinks=True),
-    Case("MLA",     "forward", 2, 16, 16, 4099, 4099, 192, d_v=128),
-]  # fmt: skip
+    Workload("softcap", "forward", 2, 16, 8, 4099, 4099, 256, window=3000, softcap=2.0),
+    Workload("sinks", "forward", 2, 8, 2, 4099, 4099, 64, window=1000, sinks=True),
+    Workload("MLA", "forward", 2, 16, 16, 4099, 4099, 192, d_v=128),
+]
 
 
-def cases_for(device: torch.device) -> list[Case]:
+def cases_for(device: torch.device) -> list[Workload]:
     return GPU_CASES if device.type == "cuda" else CPU_CASES
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from mha_lab import plots
-from mha_lab.bench.results import Results
+from mha_lab.bench.results import BASELINE, Results
 
 
 def case_chart(case: dict[str, Any]) -> Axes:
     """Bars of time relative to the baseline, with ours in colour."""
-    return _bars(case, "ratio", f"time ÷ {case['yardstick']}", "%.2f")
+    return _bars(case, "ratio", f"time ÷ {case[BASELINE]}", "%.2f")
 
 
 def rate_chart(case: dict[str, Any]) -> Axes:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from mha_lab import KVCache
-from mha_lab.bench.cases import Case
-from mha_lab.bench.contestants import as_call, ours, random_inputs, sdpa
-from mha_lab.bench.race import why_not
+from mha_lab.bench.cases import Workload
+from mha_lab.bench.implementations import as_call, ours, random_inputs, sdpa
+from mha_lab.bench.timing import why_not
 from mha_lab.measure import peak_bytes, time_ms
 
 H, D_H = 8, 64
@@ -24,7 +24,7 @@ def memory(device: torch.device, dtype: torch.dtype, shrink: int) -> dict[str, A
     names = ["SDPA", "naive", "tiled"] + (["triton"] if on_gpu else [])
     series: dict[str, list[float | str]] = {name: [] for name in names}
     for T in lengths:
-        case = Case("memory", "forward", 1, H, H, T, T, D_H)
+        case = Workload("memory", "forward", 1, H, H, T, T, D_H)
         inputs = random_inputs(case, device, dtype)
         for name, values in series.items():
             attend = sdpa(case, device) if name == "SDPA" else ours(case, device, name)
@@ -39,7 +39,7 @@ def memory(device: torch.device, dtype: torch.dtype, shrink: int) -> dict[str, A
 def window(device: torch.device, dtype: torch.dtype, shrink: int) -> dict[str, Any]:
     lengths, calls = [4096 // shrink, 40960 // shrink], {}
     for T in lengths:
-        case = Case("window", "forward", 1, H, H, T, T, D_H, WINDOW)
+        case = Workload("window", "forward", 1, H, H, T, T, D_H, WINDOW)
         inputs = random_inputs(case, device, dtype)
         calls[str(T)] = as_call(ours(case, device, "tiled"), case, inputs)
     series = {"tiled": list(time_ms(calls, device).values())}
@@ -65,7 +65,7 @@ def append(device: torch.device, dtype: torch.dtype, shrink: int) -> dict[str, A
 def packed(device: torch.device, dtype: torch.dtype, shrink: int) -> dict[str, Any]:
     """The same tokens as one sequence, and as 16 packed ones."""
     T, counts, series = 8192 // shrink, [1, 16], {}
-    whole = Case("packed", "forward", 1, H, H, T, T, D_H)
+    whole = Workload("packed", "forward", 1, H, H, T, T, D_H)
     inputs = random_inputs(whole, device, dtype)
     for name in ["tiled"] + (["triton"] if device.type == "cuda" else []):
         for kind in ("forward", "train"):

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import torch
 
-from mha_lab.bench.race import copy_rate
 from mha_lab.bench.results import Results
+from mha_lab.bench.timing import copy_rate
 from mha_lab.measure import hardware
 
 

@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mha_lab.bench import fields
-
 FORMAT = "mha_lab.bench"
 VERSION = 2
+BASELINE = "yardstick"  # the key under which files name a case's baseline
 OUT_OF_MEMORY, REFUSED = TOO_LARGE = (
     "out of memory",
     "refused: the score matrix is too large",
@@ -31,6 +30,8 @@ def save(results: Results, path: Path) -> None:
 
 
 def load(path: Path) -> Results:
+    from mha_lab.bench import schema  # late, so that measuring needs no pydantic
+
     try:
         results = json.loads(path.read_bytes())
     except ValueError as error:
@@ -39,24 +40,13 @@ def load(path: Path) -> Results:
         raise ValueError(
             f"{path} is not a benchmark file. Write one with --json {path.name}."
         )
-    _check(path, results, {"version": fields.COUNT})
-    if results["version"] > VERSION:
+    if (version := schema.validate(results, schema.Header, path).version) > VERSION:
         raise ValueError(
-            f"{path} has format version {results['version']}, and this mha_lab "
+            f"{path} has format version {version}, and this mha_lab "
             f"reads versions 1 and {VERSION}. Update mha_lab."
         )
-    _check(path, results, fields.of_a_run)
-    if results["version"] == 1 and "ceilings" in results:
-        results["copy GB/s"] = results["ceilings"]["copy GB/s"]
-    return results
-
-
-def _check(path: Path, results: Results, shape: Any) -> None:
-    try:
-        fields.check(results, shape)
-    except ValueError as error:
-        fix = "Correct it, or run the benchmark again."
-        raise ValueError(f"{path} {error}. {fix}") from None
+    model = schema.Report if "steps" in results else schema.Run
+    return results | {"copy GB/s": schema.validate(results, model, path).copy_rate}
 
 
 def heading(results: Results) -> str:
@@ -80,7 +70,7 @@ def case_table(case: dict[str, Any]) -> Table:
         if "ms" in row
     ]
     notes = [f"{r['name']}: {r['not_timed']}" for r in case["rows"] if "not_timed" in r]
-    title = f"{case['name']} ({case['sizes']}): time as a ratio to {case['yardstick']}"
+    title = f"{case['name']} ({case['sizes']}): time as a ratio to {case[BASELINE]}"
     return Table(title, header, rows, notes)
 
 
@@ -127,9 +117,10 @@ def steps_table(steps: list[dict[str, Any]]) -> Table:
 
 def tables(results: Results) -> list[Table]:
     """Only a report has accuracy, tiles, comparisons and steps."""
-    parts = ("tiles", "cases", "growth", "comparisons")
     found = [accuracy_table(entry) for entry in results.get("accuracy", ())]
-    found += [entry_table(entry) for part in parts for entry in results.get(part, ())]
+    found += map(case_table, [*results.get("tiles", ()), *results["cases"]])
+    found += map(growth_table, results["growth"])
+    found += map(entry_table, results.get("comparisons", ()))
     return found + ([steps_table(results["steps"])] if "steps" in results else [])
 
 

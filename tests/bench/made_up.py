@@ -7,9 +7,9 @@ from unittest import mock
 
 import torch
 
-from mha_lab.bench import race, results
+from mha_lab.bench import results, timing
 
-EMPTY_CASE = {"sizes": "", "unit": "GB/s", "yardstick": None, "rows": []}
+EMPTY_CASE = {"sizes": "", "unit": "GB/s", results.BASELINE: None, "rows": []}
 
 
 def fine(setting):
@@ -36,19 +36,19 @@ def sees(path, setting):
 
 
 def clock(calls, device, rounds=3, warm_up=True):
-    """Each contestant takes a little less than the one before."""
+    """Each implementation takes a little less than the one before."""
     return {name: [1 / (n + 1)] * rounds for n, name in enumerate(calls)}
 
 
 def report():
     """Every step, run at tiny sizes in this process, under `clock`."""
     from mha_lab.bench.report import steps
-    from mha_lab.bench.report.setting import Setting
+    from mha_lab.bench.setting import Setting
 
     setting = Setting(torch.device("cpu"), torch.float16, 3, rehearsal=True)
     run = {"hardware": "Made-up <GPU>", "dtype": "float16", "date": "2001-01-01"}
     run |= {"copy GB/s": 1.0, "growth": [], "steps": [], "versions": {}}
-    with mock.patch.object(race, "time_rounds", clock):
+    with mock.patch.object(timing, "time_rounds", clock):
         for step in steps.plan(torch.float16):
             entry = step.run(setting)
             run.setdefault(step.part, []).append(entry)

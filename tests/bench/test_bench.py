@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from mha_lab import attention_weights
-from mha_lab.bench import contestants, race, results
+from mha_lab.bench import implementations, results, timing
 from mha_lab.bench.__main__ import main
-from mha_lab.bench.cases import CPU_CASES, Case
-from mha_lab.bench.contestants import (
+from mha_lab.bench.cases import CPU_CASES, Workload
+from mha_lab.bench.implementations import (
     SDPA_KERNELS,
-    Contestant,
+    Implementation,
     as_call,
-    line_up,
+    implementations_for,
     ours,
     random_inputs,
     sdpa,
@@ -31,23 +31,23 @@ from tests.book.pages import BOOK, ROOT
 
 CPU = torch.device("cpu")
 VERSION_1 = Path(__file__).with_name("version_1.json")
-SMALL = Case("small", "forward", 2, 4, 2, 24, 24, 16)
+SMALL = Workload("small", "forward", 2, 4, 2, 24, 24, 16)
 
 
-def run_race(contestants, case=SMALL):
-    entry = race.race(case, contestants, CPU, torch.float32, rounds=3)
+def compared(impls, case=SMALL):
+    entry = timing.compare(case, impls, CPU, torch.float32, rounds=3)
     return entry, {row["name"]: row for row in entry["rows"]}
 
 
 def returning(name, value):
-    return Contestant(name, False, lambda: lambda: (torch.tensor([value]),))
+    return Implementation(name, False, lambda: lambda: (torch.tensor([value]),))
 
 
 def raising(name, error):
     def prepare():
         raise error
 
-    return Contestant(name, False, prepare)
+    return Implementation(name, False, prepare)
 
 
 @pytest.mark.parametrize("window", [None, 5, 100])
@@ -78,7 +78,7 @@ def test_the_layers_flops_match_pytorchs_counter():
 
 
 def test_only_right_answers_are_timed_and_the_rest_are_labelled():
-    entry, rows = run_race(
+    entry, rows = compared(
         [
             raising("absent", ModuleNotFoundError("No module named 'x'")),
             raising("hungry", torch.OutOfMemoryError("CUDA")),
@@ -98,9 +98,9 @@ def test_only_right_answers_are_timed_and_the_rest_are_labelled():
 
 def test_ratios_are_taken_within_rounds(monkeypatch):
     times = {"peer": [10, 100, 20], "other": [20, 100, 60]}
-    monkeypatch.setattr(race, "time_rounds", lambda *arguments: times)
+    monkeypatch.setattr(timing, "time_rounds", lambda *arguments: times)
     decode = replace(SMALL, kind="decode", T=1)
-    _, rows = run_race([returning("peer", 1.0), returning("other", 1.0)], decode)
+    _, rows = compared([returning("peer", 1.0), returning("other", 1.0)], decode)
     assert (rows["other"]["ratio"], rows["other"]["ratio_quartiles"]) == (2, [1.5, 2.5])
     _, k, v, _ = random_inputs(decode, CPU, torch.float32)
     assert rows["other"]["rate"] == pytest.approx((k.nbytes + v.nbytes) / 1e9 / 0.060)
@@ -112,9 +112,9 @@ def test_sdpa_kernels_are_asked_for_by_name(kind):
     inputs = random_inputs(case, CPU, torch.float32)
     attends = {name: sdpa(case, CPU, k) for name, k in SDPA_KERNELS.items()}
     attends["tiled"] = ours(case, CPU, "tiled")
-    _, rows = run_race(
+    _, rows = compared(
         [
-            Contestant(name, False, lambda a=attend: as_call(a, case, inputs))
+            Implementation(name, False, lambda a=attend: as_call(a, case, inputs))
             for name, attend in attends.items()
         ]
     )
@@ -127,8 +127,8 @@ def test_sdpa_kernels_are_asked_for_by_name(kind):
 
 @pytest.mark.parametrize("case", CPU_CASES, ids=lambda case: case.name)
 def test_the_interpreter_is_never_timed(case):
-    entrants = line_up(case.shortened(64), CPU, torch.float32)
-    (interpreted,) = [c for c in entrants if "triton" in c.name]
+    impls = implementations_for(case.shortened(64), CPU, torch.float32)
+    (interpreted,) = [c for c in impls if "triton" in c.name]
     with pytest.raises(NotImplementedError, match="never timed"):
         interpreted.prepare()
 
@@ -140,6 +140,7 @@ def test_the_command_needs_no_notebook_library_and_its_file_reads_back(
     program = (
         "import runpy, sys\n"
         "sys.modules.update(IPython=None, ipywidgets=None, anywidget=None)\n"
+        "sys.modules.update(pydantic=None)\n"
         "runpy.run_module('mha_lab.bench', run_name='__main__')"
     )
     file, plots = tmp_path / "new" / "run.json", tmp_path / "plots"
@@ -194,6 +195,9 @@ def test_bad_input_fails_at_once(
         ('"ms": ', '"ms": null, "was": ', 'null in the field "cases[0].rows[0].ms"'),
         ('"rate"', '"speed"', 'lacks the field "cases[0].rows[0].rate"'),
         ("[4096, 40960]", "[4096]", '"growth[1].series.tiled", which must be a list'),
+        ('"copy GB/s": ', '"copy GB/s": null, "was": ', '"ceilings.copy GB/s", which'),
+        ('"cases": [', '"cases": [7, ', '7 in the field "cases[0]", which must be a'),
+        ('"cases": [', '"steps": [], "cases": [', 'lacks the field "accuracy"'),
     ],
 )
 @pytest.mark.parametrize("flags", [["--show"], ["--quick", "--report"]])
@@ -228,7 +232,7 @@ def test_sdpas_kernel_with_no_gqa_gets_a_groups_heads_as_queries(monkeypatch):
         return real(q, k, v, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
-    monkeypatch.setattr(contestants, "sdpa_kernel", nullcontext)
+    monkeypatch.setattr(implementations, "sdpa_kernel", nullcontext)
     *qkv, _ = random_inputs(case, CPU, torch.float32)
     out = sdpa(case, CPU, SDPA_KERNELS["SDPA memory-efficient"])(*qkv)
     torch.testing.assert_close(out, real(*qkv, enable_gqa=True))

@@ -17,22 +17,24 @@ pytest.importorskip("triton")
 
 from mha_lab.backends.kernels.compiler import compile_for
 from mha_lab.backends.kernels.cpu.meter import count_bytes
+from mha_lab.backends.kernels.minimal import causal_attention
 from mha_lab.backends.kernels.table import CARDS, Tiles, override
 from mha_lab.bench import __main__ as command
-from mha_lab.bench import contestants, results
+from mha_lab.bench import implementations, results, tune
 from mha_lab.bench.cases import GPU_CASES, MODERN_CASES
-from mha_lab.bench.contestants import random_inputs
+from mha_lab.bench.implementations import random_inputs
 from mha_lab.bench.machine import new_run
-from mha_lab.bench.report import accuracy, ladder, runner, search, steps
+from mha_lab.bench.report import accuracy, ladder, steps, worker
 from mha_lab.bench.report.file import starting_point
-from mha_lab.bench.report.setting import Setting
 from mha_lab.bench.report.steps import Step
+from mha_lab.bench.setting import Setting
 from tests.bench import made_up
 from tests.reference import reference
 
 pytestmark = pytest.mark.slow
 CPU = torch.device("cpu")
 REHEARSAL = Setting(CPU, torch.float16, 3, rehearsal=True)
+NOTEBOOK_LIBRARIES = "IPython", "ipywidgets", "anywidget", "markdown_it"
 VERSION_1 = Path(__file__).with_name("version_1.json")
 
 
@@ -42,7 +44,7 @@ def report():
 
 
 def test_the_rehearsal_needs_no_notebook_library_and_keeps_no_time(tmp_path, capsys):
-    for name in ("IPython", "ipywidgets", "anywidget", "transformers", "markdown_it"):
+    for name in (*NOTEBOOK_LIBRARIES, "transformers", "pydantic"):
         # A file, so that the worker processes lack them too.
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
     file = tmp_path / "new" / "report.json"
@@ -64,13 +66,13 @@ def test_the_rehearsal_needs_no_notebook_library_and_keeps_no_time(tmp_path, cap
 
 
 def test_a_step_that_raises_dies_or_hangs_costs_only_itself(tmp_path, monkeypatch):
-    file, real_run = tmp_path / "report.json", runner.Worker.run
+    file, real_run = tmp_path / "report.json", worker.Worker.run
 
-    def run(worker, step, setting):
-        monkeypatch.setattr(runner, "STEP_LIMIT", 1 if step.name == "hangs" else 120)
-        return real_run(worker, step, setting)
+    def run(self, step, setting):
+        monkeypatch.setattr(worker, "STEP_LIMIT", 1 if step.name == "hangs" else 120)
+        return real_run(self, step, setting)
 
-    monkeypatch.setattr(runner.Worker, "run", run)
+    monkeypatch.setattr(worker.Worker, "run", run)
     functions = {"first": made_up.fine, "second": made_up.fine}
     functions |= {f.__name__: f for f in (made_up.raises, made_up.dies)}
     functions |= {"third": made_up.fine, "hangs": made_up.hangs}
@@ -78,7 +80,7 @@ def test_a_step_that_raises_dies_or_hangs_costs_only_itself(tmp_path, monkeypatc
     plan = [Step(name, "cases", f) for name, f in functions.items()]
     start = new_run(CPU, torch.float16, shrink=64)
     setting = Setting(CPU, torch.float16, 3, rehearsal=False)
-    runner.write_report(file, start, plan, setting)
+    worker.write_report(file, start, plan, setting)
 
     saved = results.load(file)
     assert {s["name"]: s["faults"] for s in saved["steps"] if not s["done"]} == {
@@ -91,7 +93,7 @@ def test_a_step_that_raises_dies_or_hangs_costs_only_itself(tmp_path, monkeypatc
     assert last["saved"] == 3  # the file was up to date while the run went on
 
     again = [step._replace(run=made_up.fine) for step in plan]
-    resumed = runner.write_report(file, saved, again, setting)
+    resumed = worker.write_report(file, saved, again, setting)
     assert resumed["cases"][:4] == [first, second, third, last]
     assert len(resumed["cases"]) == 7
     assert all(s["done"] and not s["faults"] for s in resumed["steps"])
@@ -140,7 +142,7 @@ def test_a_wrong_kernel_is_a_fault(monkeypatch, kernel, factor):
         accuracy, "ours", lambda *a: lambda *qkv: factor * ours(*a)(*qkv)
     )
     entry = accuracy.check(kernel, torch.float16, REHEARSAL)
-    assert len(runner._faults(entry)) == len(entry["rows"]) > 0
+    assert len(worker._faults(entry)) == len(entry["rows"]) > 0
     assert "FAILED" in str(results.accuracy_table(json.loads(json.dumps(entry))))
 
 
@@ -156,19 +158,19 @@ def test_a_kernel_that_ignores_softcap_or_sinks_is_a_fault(monkeypatch, kernel):
 
 @pytest.mark.parametrize("kernel", accuracy.SERVING)
 def test_a_kernel_that_ignores_the_offsets_or_the_table_is_a_fault(monkeypatch, kernel):
-    ours, into_pages = accuracy.ours, contestants.into_pages
+    ours, into_pages = accuracy.ours, implementations.into_pages
 
     def one_wrong_page(*args):
         k, v, table, lengths = into_pages(*args)
         table[:, -1] = table[:, 0]
         return k, v, table, lengths
 
-    monkeypatch.setattr(contestants, "into_pages", one_wrong_page)
+    monkeypatch.setattr(implementations, "into_pages", one_wrong_page)
     monkeypatch.setattr(
         accuracy, "ours", lambda c, *a: ours(replace(c, sequences=None), *a)
     )
     entry = accuracy.check(kernel, torch.bfloat16, REHEARSAL, "serving")
-    assert len(runner._faults(entry)) == len(entry["rows"]) > 0
+    assert len(worker._faults(entry)) == len(entry["rows"]) > 0
 
 
 def paths(x, path=()):
@@ -207,17 +209,15 @@ def test_any_damaged_field_is_named_or_harmless(report, tmp_path, kind):
     assert named > 400
 
 
-def test_every_contestant_that_can_run_on_a_cpu_is_checked_and_timed(report):
+def test_every_implementation_that_can_run_on_a_cpu_is_checked_and_timed(report):
     cases = {case["name"]: case for case in report["cases"]}
     assert list(cases) == [case.name for case in GPU_CASES + MODERN_CASES]
     timed = {row["name"] for row in cases["prefill"]["rows"] if "ms" in row}
     assert timed >= {"SDPA flash", "FlexAttention", "triton", "triton, best tiles"}
     assert "SDPA cuDNN" in {row["name"] for row in cases["prefill"]["rows"]}
-    entries = [e for part in runner.TIMED for e in report[part]]
-    assert not [fault for entry in entries for fault in runner._faults(entry)]
-    for entry, candidates in zip(
-        report["tiles"], search.CANDIDATES.items(), strict=True
-    ):
+    entries = [e for part in worker.TIMED for e in report[part]]
+    assert not [fault for entry in entries for fault in worker._faults(entry)]
+    for entry, candidates in zip(report["tiles"], tune.CANDIDATES.items(), strict=True):
         kernel, (*_, last) = candidates
         assert entry["better"] == {kernel: last}  # the made-up clock favours it
 
@@ -272,13 +272,21 @@ def test_every_rung_is_right_and_the_second_reads_less():
     assert read[0] == 4 * k.nbytes and read[1] == read[4] < 0.75 * read[0]
 
 
+def test_the_second_rung_is_the_minimal_kernel():
+    qkv = torch.randn(3, 1, 2, 200, 16).half()
+    rung, minimal = partial(ladder.attend, *qkv, 1), partial(causal_attention, *qkv)
+    assert torch.equal(rung(), minimal())
+    ours, theirs = count_bytes(rung), count_bytes(minimal)
+    assert (ours.read, ours.flops) == (theirs.read, theirs.flops)
+
+
 def test_the_ladder_and_the_largest_tiles_compile_for_an_h100():
     q = torch.empty(2, 16, 8192, 128, dtype=torch.bfloat16, device="meta")
     plain, tuned = (
         compile_for("H100", partial(ladder.attend, q, q, q, rung))[0] for rung in (0, 4)
     )
     assert tuned.inner_loop.total() < plain.inner_loop.total()
-    with override(forward=Tiles(*search.CANDIDATES["forward"][0])):
+    with override(forward=Tiles(*tune.CANDIDATES["forward"][0])):
         call = partial(accuracy.ours(GPU_CASES[0], q.device, "triton", True), q, q, q)
         (largest,) = compile_for("H100", call)
     assert largest.shared_memory <= CARDS["H100"].shared_memory

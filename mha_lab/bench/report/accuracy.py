@@ -8,26 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mha_lab.bench.cases import MODERN_CASES, Case
-from mha_lab.bench.contestants import as_call, ours, random_inputs, sinks_of
-from mha_lab.bench.report.setting import Setting
+from mha_lab.bench.cases import MODERN_CASES, Workload
+from mha_lab.bench.implementations import as_call, ours, random_inputs, sinks_of
+from mha_lab.bench.setting import Setting
 
 # No tile size divides these lengths.
 PREFILL = [
-    Case("causal", "forward", 1, 16, 16, 8191, 8191, 128),
-    Case("GQA, window", "forward", 2, 8, 2, 4099, 4099, 64, window=1000),
+    Workload("causal", "forward", 1, 16, 16, 8191, 8191, 128),
+    Workload("GQA, window", "forward", 2, 8, 2, 4099, 4099, 64, window=1000),
 ]
 CASES = {
     "forward": PREFILL,
     "backward": [replace(case, kind="train") for case in PREFILL],
-    "decode": [Case("GQA", "decode", 2, 32, 8, 1, 32771, 128)],
+    "decode": [Workload("GQA", "decode", 2, 32, 8, 1, 32771, 128)],
 }
 MODERN = {
     "forward": MODERN_CASES,
     "backward": [replace(case, kind="train") for case in MODERN_CASES],
     "decode": [replace(case, kind="decode", T=1) for case in MODERN_CASES],
 }
-PACKED = Case("packed", "forward", 1, 16, 16, 8191, 8191, 128, sequences=7)
+PACKED = Workload("packed", "forward", 1, 16, 16, 8191, 8191, 128, sequences=7)
 PAGED = replace(CASES["decode"][0], page_size=16)
 SERVING = {
     "forward": [PACKED],
@@ -58,7 +58,7 @@ def check(
     return {"name": name, "dtype": str(dtype).removeprefix("torch."), "rows": rows}
 
 
-def formula(case: Case, inputs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+def formula(case: Workload, inputs: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The output, or dq, dk and dv, with no code of ours. One head at a time fits."""
     q, k, v, d_out = (x.to(dtype) for x in inputs)
     i, j = (torch.arange(n, device=q.device) for n in (case.T, case.S))

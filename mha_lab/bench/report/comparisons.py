@@ -3,7 +3,7 @@
 In each, the first implementation's output is the reference for the others.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,19 +13,19 @@ from torch import Tensor
 
 from mha_lab import attention
 from mha_lab.backends.kernels.table import override
-from mha_lab.bench.cases import Case
-from mha_lab.bench.contestants import (
+from mha_lab.bench.cases import Workload
+from mha_lab.bench.implementations import (
     Attend,
-    Call,
-    Contestant,
+    Implementation,
+    TimedFn,
     as_call,
     ours,
     random_inputs,
 )
-from mha_lab.bench.report.setting import Setting
+from mha_lab.bench.setting import Setting
 
-Rows = Iterator[dict[str, Any]]
-CHECK = "SDPA"
+Rows = Iterable[dict[str, Any]]
+REFERENCE = "SDPA"
 sdpa, tiled, triton = (
     partial(attention, backend=b) for b in ("sdpa", "tiled", "triton")
 )
@@ -43,8 +43,9 @@ def heads(setting: Setting) -> dict[str, Any]:
         return torch.stack(list(one_by_one), dim=1)
 
     def at(T: int) -> Rows:
-        case = Case("", "unmasked", 1, 32, 32, T, T, 32)
-        return _race(setting, case, {"a loop over heads": loop, "batched": standard})
+        case = Workload("", "unmasked", 1, 32, 32, T, T, 32)
+        attends: dict[str, Attend] = {"a loop over heads": loop, "batched": standard}
+        return compare_on(setting, case, attends)["rows"]
 
     title = "A loop over heads against one batched matmul (B 1, H 32, d_h 32)"
     return _series(setting, "heads", title, "T", [16, 64, 256, 1024, 4096], at)
@@ -54,7 +55,7 @@ def sharing(setting: Setting) -> dict[str, Any]:
     """Chapter 7."""
 
     def at(S: int) -> Rows:
-        case = Case("", "decode", 8, 32, 32, 1, S, 128)
+        case = Workload("", "decode", 8, 32, 32, 1, S, 128)
         for name, H_kv in {"MHA": 32, "GQA": 8, "MQA": 1}.items():
             yield from _decode(setting, replace(case, H_kv=H_kv), {name: triton})
 
@@ -64,11 +65,12 @@ def sharing(setting: Setting) -> dict[str, Any]:
 
 def flash(setting: Setting) -> dict[str, Any]:
     """Chapter 9."""
-    attends: dict[str, Attend] = {CHECK: sdpa, "standard": standard}
+    attends: dict[str, Attend] = {REFERENCE: sdpa, "standard": standard}
     attends |= {"tiled": tiled, "triton": triton}
 
     def at(T: int) -> Rows:
-        return _race(setting, Case("", "unmasked", 1, 16, 16, T, T, 64), attends)
+        case = Workload("", "unmasked", 1, 16, 16, T, T, 64)
+        return compare_on(setting, case, attends)["rows"]
 
     title = "Standard attention against FlashAttention (B 1, H 16, d_h 64, no mask)"
     return _series(setting, "flash", title, "T", [1024, 2048, 4096, 8192, 16384], at)
@@ -81,7 +83,7 @@ def split_kv(setting: Setting) -> dict[str, Any]:
     attends["split-KV"] = override(splits=2 if setting.rehearsal else None)(triton)
 
     def at(S: int) -> Rows:
-        return _decode(setting, Case("", "decode", 1, 32, 8, 1, S, 128), attends)
+        return _decode(setting, Workload("", "decode", 1, 32, 8, 1, S, 128), attends)
 
     title = "One decode step with split-KV off and on (B 1, H 32, H_kv 8, d_h 128)"
     return _series(setting, "split_kv", title, "S", [2048, 8192, 32768, 131072], at)
@@ -91,7 +93,7 @@ def packed(setting: Setting) -> dict[str, Any]:
     """Chapter 17."""
 
     def at(n: int) -> Rows:
-        case = Case("", "forward", 1, 16, 16, 8192, 8192, 128, sequences=n)
+        case = Workload("", "forward", 1, 16, 16, 8192, 8192, 128, sequences=n)
         sized = setting.sized(case)
         lengths = torch.tensor(sized.offsets(), device=setting.device).diff()
         ids = torch.repeat_interleave(lengths)  # each token's sequence
@@ -99,7 +101,7 @@ def packed(setting: Setting) -> dict[str, Any]:
             "SDPA, dense mask": partial(sdpa, causal=True, mask=ids[:, None] == ids),
             "cu_seqlens": ours(sized, setting.device, "triton", setting.rehearsal),
         }
-        return _race(setting, case, attends)
+        return compare_on(setting, case, attends)["rows"]
 
     title = "8,192 tokens packed into one row (H 16, d_h 128, causal)"
     return _series(setting, "packed", title, "sequences", [1, 4, 16, 64], at)
@@ -109,7 +111,7 @@ def paged(setting: Setting) -> dict[str, Any]:
     """Chapter 17."""
 
     def at(S: int) -> Rows:
-        case = Case("", "decode", 8, 32, 8, 1, S, 128)
+        case = Workload("", "decode", 8, 32, 8, 1, S, 128)
         attends: dict[str, Attend] = {"contiguous": triton}
         for size in (16, 256):
             in_pages = replace(case, page_size=size), setting.device, "triton"
@@ -120,28 +122,29 @@ def paged(setting: Setting) -> dict[str, Any]:
     return _series(setting, "paged", title, "S", [2048, 8192, 32768], at)
 
 
-def _race(
+def compare_on(
     setting: Setting,
-    case: Case,
+    case: Workload,
     attends: dict[str, Attend],
-    prepare: Callable[..., Call] = as_call,
-) -> Rows:
+    prepare: Callable[..., TimedFn] = as_call,
+) -> dict[str, Any]:
+    """Check and time these functions on one set of random inputs."""
     case = setting.sized(case)
     inputs = random_inputs(case, setting.device, setting.dtype)
-    contestants = [
-        Contestant(name, name != CHECK, partial(prepare, attend, case, inputs))
+    impls = [
+        Implementation(name, name != REFERENCE, partial(prepare, attend, case, inputs))
         for name, attend in attends.items()
     ]
-    return iter(setting.race(case, contestants)["rows"])
+    return setting.compare(case, impls)
 
 
-def _decode(setting: Setting, case: Case, attends: dict[str, Attend]) -> Rows:
+def _decode(setting: Setting, case: Workload, attends: dict[str, Attend]) -> Rows:
     prepare = as_graph if setting.device.type == "cuda" else as_call
-    rows = _race(setting, case, {CHECK: sdpa} | attends, prepare)
-    return (row for row in rows if row["name"] != CHECK)
+    rows = compare_on(setting, case, {REFERENCE: sdpa} | attends, prepare)["rows"]
+    return (row for row in rows if row["name"] != REFERENCE)
 
 
-def as_graph(attend: Attend, case: Case, inputs: list[Tensor]) -> Call:
+def as_graph(attend: Attend, case: Workload, inputs: list[Tensor]) -> TimedFn:
     """Replay a CUDA graph: a decode step can take less time than Python's call."""
     call, graph = as_call(attend, case, inputs), torch.cuda.CUDAGraph()
     call()  # compile now, which may not happen during the capture

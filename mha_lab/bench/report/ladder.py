@@ -1,4 +1,7 @@
-"""An ablation: from chapter 11's kernel to the package's, one optimization a rung."""
+"""An ablation: from chapter 11's kernel to the package's, one optimization a rung.
+
+The kernel here is `kernels/minimal.py` with a switch for each optimization.
+"""
 
 from functools import partial
 from typing import Any
@@ -12,8 +15,9 @@ from mha_lab.backends.kernels.forward import LOG2_E
 from mha_lab.backends.kernels.runner import launch, target_card
 from mha_lab.backends.kernels.table import Tiles, choose_row
 from mha_lab.bench.cases import GPU_CASES
-from mha_lab.bench.contestants import Contestant, as_call, ours, random_inputs, sdpa
-from mha_lab.bench.report.setting import Setting
+from mha_lab.bench.implementations import ours, sdpa
+from mha_lab.bench.report.comparisons import REFERENCE, compare_on
+from mha_lab.bench.setting import Setting
 
 CHAPTERS_TILES = Tiles(64, 32, warps=4, stages=3)  # the last two are Triton's defaults
 # Each rung switches on one option of `attend`, and keeps those before it.
@@ -94,14 +98,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rung: int) -> Tensor:
     return out
 
 
-def climb(setting: Setting) -> dict[str, Any]:
+def ablation(setting: Setting) -> dict[str, Any]:
     case, device = setting.sized(GPU_CASES[0]), setting.device
-    inputs = random_inputs(case, device, setting.dtype)
-    attends = {"SDPA": sdpa(case, device)}
+    attends = {REFERENCE: sdpa(case, device)}
     attends |= {name: partial(attend, rung=n) for n, name in enumerate(RUNGS)}
     attends["the package's kernel"] = ours(case, device, "triton", setting.rehearsal)
-    contestants = [
-        Contestant(name, name != "SDPA", partial(as_call, f, case, inputs))
-        for name, f in attends.items()
-    ]
-    return setting.race(case, contestants) | {"name": "ladder"}
+    return compare_on(setting, GPU_CASES[0], attends) | {"name": "ladder"}

@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mha_lab.bench.cases import GPU_CASES, MODERN_CASES, Case
-from mha_lab.bench.contestants import SDPA_KERNELS, Contestant, line_up
-from mha_lab.bench.report import accuracy, comparisons, ladder, search
-from mha_lab.bench.report.setting import Setting
+from mha_lab.bench import tune
+from mha_lab.bench.cases import GPU_CASES, MODERN_CASES, Workload
+from mha_lab.bench.implementations import (
+    SDPA_KERNELS,
+    Implementation,
+    implementations_for,
+)
+from mha_lab.bench.report import accuracy, comparisons, ladder
+from mha_lab.bench.setting import Setting
 
 # Which kernels' tiles matter to each kind of case.
 KERNELS = {"forward": ["forward"], "backward": ["dq", "dk_dv"], "decode": ["decode"]}
@@ -33,12 +38,12 @@ def plan(dtype: torch.dtype) -> list[Step]:
             for kernel in accuracy.CASES
         ),
         *(
-            Step(f"{kernel} tiles", "tiles", partial(search.search, kernel))
-            for kernel in search.CANDIDATES
+            Step(f"{kernel} tiles", "tiles", partial(tune.try_candidates, kernel))
+            for kernel in tune.CANDIDATES
         ),
         *(Step(case.name, "cases", partial(benchmark, case)) for case in GPU_CASES),
         *(Step(f.__name__, "comparisons", f) for f in (*figures, comparisons.split_kv)),
-        Step("ladder", "comparisons", ladder.climb),
+        Step("ladder", "comparisons", ladder.ablation),
         *(
             Step(f"{suite} {kernel}", "accuracy", partial(check_suite, suite, kernel))
             for suite in ("modern", "serving")
@@ -50,23 +55,23 @@ def plan(dtype: torch.dtype) -> list[Step]:
     ]
 
 
-def benchmark(case: Case, setting: Setting) -> dict[str, Any]:
+def benchmark(case: Workload, setting: Setting) -> dict[str, Any]:
     """The kernels as they ship, and again with any better tiles from the search."""
     # The search ran with no window, and at the long cases' lengths.
     kernels = [] if case.window or case.name == "short" else KERNELS.get(case.kind, [])
     tiles = {k: t for k, t in setting.better_tiles.items() if k in kernels}
     case = setting.sized(case)
-    contestants = line_up(case, setting.device, setting.dtype, setting.rehearsal)
+    impls = implementations_for(case, setting.device, setting.dtype, setting.rehearsal)
     if tiles:
-        (shipped,) = (c for c in contestants if c.name == "triton")
-        contestants.append(
-            Contestant(
+        (shipped,) = (c for c in impls if c.name == "triton")
+        impls.append(
+            Implementation(
                 "triton, best tiles",
                 True,
-                lambda: search.with_tiles(shipped.prepare(), tiles),
+                lambda: tune.with_tiles(shipped.prepare(), tiles),
             )
         )
-    return setting.race(case, contestants)
+    return setting.compare(case, impls)
 
 
 def check_suite(suite: str, kernel: str, setting: Setting) -> dict[str, Any]:
@@ -74,9 +79,9 @@ def check_suite(suite: str, kernel: str, setting: Setting) -> dict[str, Any]:
     return accuracy.check(kernel, setting.dtype, setting, suite)
 
 
-def time_modern(case: Case, setting: Setting) -> dict[str, Any]:
+def time_modern(case: Workload, setting: Setting) -> dict[str, Any]:
     """The kernels that `check_suite` compiled, beside those that compile nothing."""
     case = setting.sized(case)
-    contestants = line_up(case, setting.device, setting.dtype, setting.rehearsal)
+    impls = implementations_for(case, setting.device, setting.dtype, setting.rehearsal)
     rivals = ("tiled", "triton", *SDPA_KERNELS)
-    return setting.race(case, [c for c in contestants if c.name in rivals])
+    return setting.compare(case, [c for c in impls if c.name in rivals])

@@ -17,8 +17,8 @@ import torch
 from tqdm import tqdm
 
 from mha_lab.bench import results
-from mha_lab.bench.report.setting import Setting
 from mha_lab.bench.report.steps import Step
+from mha_lab.bench.setting import Setting
 
 STEP_LIMIT = 240  # seconds
 TIMED = ("tiles", "cases", "comparisons")
@@ -102,12 +102,12 @@ def _serve(pipe: Connection, threads: int) -> None:
 def _faults(entry: dict[str, Any]) -> list[str]:
     """What of ours was wrong or could not run. Lack of memory is no fault."""
     rows = entry.get("rows", [])
-    excuses = [(r["name"], r.get("not_timed")) for r in rows if r.get("ours")]
-    excuses += [(name, x) for name, xs in entry.get("series", {}).items() for x in xs]
+    reasons = [(r["name"], r.get("not_timed")) for r in rows if r.get("ours")]
+    reasons += [(name, x) for name, xs in entry.get("series", {}).items() for x in xs]
     faults = {
-        f"{name}: {excuse}"
-        for name, excuse in excuses
-        if isinstance(excuse, str) and excuse not in results.TOO_LARGE
+        f"{name}: {reason}"
+        for name, reason in reasons
+        if isinstance(reason, str) and reason not in results.TOO_LARGE
     }
     failed = (row for row in rows if row.get("passed") is False)
     return sorted(faults) + [f"{r['tensor']} is wrong ({r['case']})" for r in failed]

@@ -1,4 +1,4 @@
-"""Check that every contestant gives the same answer, then time them, interleaved."""
+"""Check that the implementations agree, then time them, interleaved."""
 
 import statistics
 import warnings
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mha_lab._checks.memory import TooLargeError
-from mha_lab.bench.cases import Case
-from mha_lab.bench.contestants import Call, Contestant
-from mha_lab.bench.results import OUT_OF_MEMORY, REFUSED
+from mha_lab.bench.cases import Workload
+from mha_lab.bench.implementations import Implementation, TimedFn
+from mha_lab.bench.results import BASELINE, OUT_OF_MEMORY, REFUSED
 from mha_lab.measure import time_rounds
 
 NAIVE_ROUNDS = 3
@@ -20,43 +20,43 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 WRONG = "wrong output"
 
 
-def race(
-    case: Case,
-    contestants: Sequence[Contestant],
+def compare(
+    case: Workload,
+    impls: Sequence[Implementation],
     device: torch.device,
     dtype: torch.dtype,
     rounds: int,
 ) -> dict[str, Any]:
-    """One case's entry in the results: a row for every contestant, timed or not."""
-    calls, not_timed = _qualify(contestants)
-    yardstick = next(iter(calls), None)
+    """One case's entry in the results: a row for every implementation, timed or not."""
+    calls, not_timed = _check_outputs(impls)
+    baseline = next(iter(calls), None)
     # naive takes and frees gigabytes, which slows whoever runs next, so it is timed
     # against the baseline separately, afterwards.
-    rest = {n: call for n, call in calls.items() if n != "naive" or n == yardstick}
-    heats = dict.fromkeys(rest, time_rounds(rest, device, rounds))
-    if yardstick and rest != calls:
-        pair = {name: calls[name] for name in (yardstick, "naive")}
+    rest = {n: call for n, call in calls.items() if n != "naive" or n == baseline}
+    timed_with = dict.fromkeys(rest, time_rounds(rest, device, rounds))
+    if baseline and rest != calls:
+        pair = {name: calls[name] for name in (baseline, "naive")}
         slow = device.type == "cpu" and case.T > 1024  # a call takes seconds
-        heats["naive"] = time_rounds(pair, device, NAIVE_ROUNDS, warm_up=not slow)
+        timed_with["naive"] = time_rounds(pair, device, NAIVE_ROUNDS, warm_up=not slow)
     unit = "GB/s" if case.kind == "decode" else "TFLOP/s"
     work = case.cache_bytes(dtype) / 1e9 if unit == "GB/s" else case.flops() / 1e12
 
     rows = []
-    for contestant in contestants:
-        row: dict[str, Any] = {"name": contestant.name, "ours": contestant.is_ours}
-        if yardstick is None or contestant.name in not_timed:
-            rows.append(row | {"not_timed": not_timed[contestant.name]})
+    for impl in impls:
+        row: dict[str, Any] = {"name": impl.name, "ours": impl.is_ours}
+        if baseline is None or impl.name in not_timed:
+            rows.append(row | {"not_timed": not_timed[impl.name]})
             continue
-        times = heats[contestant.name]
-        ms = times[contestant.name]
+        times = timed_with[impl.name]
+        ms = times[impl.name]
         # Divide within a round, where both met the same machine.
-        ratios = [a / b for a, b in zip(ms, times[yardstick], strict=True)]
+        ratios = [a / b for a, b in zip(ms, times[baseline], strict=True)]
         low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
         rate = work / (statistics.median(ms) / 1e3)
         row |= {"ms": statistics.median(ms), "rounds": len(ms), "rate": rate}
         rows.append(row | {"ratio": ratio, "ratio_quartiles": [low, high]})
     entry = {"name": case.name, "sizes": case.describe(), "unit": unit}
-    return entry | {"yardstick": yardstick, "rows": rows}
+    return entry | {BASELINE: baseline, "rows": rows}
 
 
 def copy_rate(device: torch.device, shrink: int = 1) -> float:
@@ -78,7 +78,7 @@ def disagreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> str | None
 
 
 def why_not(error: Exception) -> str:
-    """A short label for a contestant that failed."""
+    """A short label for an implementation that failed."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return OUT_OF_MEMORY
     if isinstance(error, TooLargeError):
@@ -89,25 +89,25 @@ def why_not(error: Exception) -> str:
     return f"cannot run: {text.split('. ')[0][:90] or type(error).__name__}"
 
 
-def _qualify(
-    contestants: Sequence[Contestant],
-) -> tuple[dict[str, Call], dict[str, str]]:
+def _check_outputs(
+    impls: Sequence[Implementation],
+) -> tuple[dict[str, TimedFn], dict[str, str]]:
     """Run each once. Return the calls that agree with the first, and the failures."""
-    calls: dict[str, Call] = {}
+    calls: dict[str, TimedFn] = {}
     not_timed: dict[str, str] = {}
     expected: Sequence[Tensor] | None = None
-    for contestant in contestants:
+    for impl in impls:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # SDPA warns of each kernel it rejects
-                call = contestant.prepare()
+                call = impl.prepare()
                 result = call()
         except Exception as error:  # a peer may fail in any way, and the rest go on
-            not_timed[contestant.name] = why_not(error)
+            not_timed[impl.name] = why_not(error)
             continue
         expected = result if expected is None else expected
         if problem := disagreement(result, expected):
-            not_timed[contestant.name] = problem
+            not_timed[impl.name] = problem
         else:
-            calls[contestant.name] = call
+            calls[impl.name] = call
     return calls, not_timed

@@ -1,4 +1,4 @@
-"""Ours and the peers. Each is prepared outside the timing, into a call to time."""
+"""Ours and the peers. Each is prepared outside the timing, into a function to time."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mha_lab import MultiHeadAttention, attention, paged_attention
-from mha_lab.bench.cases import Case
+from mha_lab.bench.cases import Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-Call = Callable[[], tuple[Tensor, ...]]  # returns the tensors to check
+TimedFn = Callable[[], tuple[Tensor, ...]]  # returns the tensors to check
 
 SDPA_KERNELS = {
     "SDPA flash": SDPBackend.FLASH_ATTENTION,
@@ -25,18 +25,18 @@ SDPA_KERNELS = {
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Implementation:
     name: str
     is_ours: bool
-    prepare: Callable[[], Call]  # raises if it cannot run here
+    prepare: Callable[[], TimedFn]  # raises if it cannot run here
 
 
-def line_up(
-    case: Case, device: torch.device, dtype: torch.dtype, rehearsal: bool = False
-) -> list[Contestant]:
+def implementations_for(
+    case: Workload, device: torch.device, dtype: torch.dtype, rehearsal: bool = False
+) -> list[Implementation]:
     """A case's implementations. The first peer that can run is the baseline.
 
-    A rehearsal has a GPU's line-up on any device, and FlexAttention gets no kernel.
+    A rehearsal has a GPU's peers on any device, and FlexAttention gets no kernel.
     """
     if case.kind == "layer":
         return _layers(case, device, dtype, rehearsal)
@@ -52,16 +52,18 @@ def line_up(
 
     inputs = random_inputs(case, device, dtype)
 
-    def prepare(make: Callable[[], Attend]) -> Call:
+    def prepare(make: Callable[[], Attend]) -> TimedFn:
         return as_call(make(), case, inputs)
 
     return [
-        Contestant(name, name in own, partial(prepare, make))
+        Implementation(name, name in own, partial(prepare, make))
         for name, make in (peers | own).items()
     ]
 
 
-def random_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def random_inputs(
+    case: Workload, device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
     """q, k, v and the output's gradient."""
     queries, keys = (case.B, case.H, case.T), (case.B, case.H_kv, case.S)
     d_h, d_v = case.d_h, case.d_v or case.d_h
@@ -72,12 +74,12 @@ def random_inputs(case: Case, device: torch.device, dtype: torch.dtype) -> list[
     ]
 
 
-def sinks_of(case: Case, device: torch.device) -> Tensor | None:
+def sinks_of(case: Workload, device: torch.device) -> Tensor | None:
     """Logits from 2 to 9: exact in any dtype, and large enough to rival the keys."""
     return 2.0 + torch.arange(case.H, device=device) % 8 if case.sinks else None
 
 
-def as_call(attend: Attend, case: Case, inputs: list[Tensor]) -> Call:
+def as_call(attend: Attend, case: Workload, inputs: list[Tensor]) -> TimedFn:
     *qkv, d_out = inputs
     if case.kind in ("forward", "unmasked", "decode"):
         return lambda: (attend(*qkv),)
@@ -89,7 +91,7 @@ def as_call(attend: Attend, case: Case, inputs: list[Tensor]) -> Call:
 
 
 def ours(
-    case: Case, device: torch.device, backend: str, rehearsal: bool = False
+    case: Workload, device: torch.device, backend: str, rehearsal: bool = False
 ) -> Attend:
     _refuse_the_interpreter(backend, device, rehearsal)
     if case.page_size:
@@ -122,7 +124,9 @@ def into_pages(page_size: int, k: Tensor, v: Tensor) -> list[Tensor]:
     return [*pools, order.argsort().view(B, -1), order.new_full((B,), S)]
 
 
-def sdpa(case: Case, device: torch.device, kernel: SDPBackend | None = None) -> Attend:
+def sdpa(
+    case: Workload, device: torch.device, kernel: SDPBackend | None = None
+) -> Attend:
     if case.softcap or case.sinks:
         raise NotImplementedError("it has no softcap or sinks")
     mask = None
@@ -151,7 +155,7 @@ def sdpa(case: Case, device: torch.device, kernel: SDPBackend | None = None) -> 
     return with_that_kernel
 
 
-def flex(case: Case, device: torch.device, rehearsal: bool = False) -> Attend:
+def flex(case: Workload, device: torch.device, rehearsal: bool = False) -> Attend:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     if case.kind == "train" and device.type == "cpu":
@@ -177,7 +181,7 @@ def flex(case: Case, device: torch.device, rehearsal: bool = False) -> Attend:
     return partial(compiled, block_mask=blocks, enable_gqa=case.H != case.H_kv)
 
 
-def flash_attn(case: Case, device: torch.device) -> Attend:
+def flash_attn(case: Workload, device: torch.device) -> Attend:
     if device.type != "cuda":
         raise NotImplementedError("it needs a GPU")
     from flash_attn import flash_attn_func
@@ -193,24 +197,24 @@ def flash_attn(case: Case, device: torch.device) -> Attend:
 
 
 def _layers(
-    case: Case, device: torch.device, dtype: torch.dtype, rehearsal: bool
-) -> list[Contestant]:
+    case: Workload, device: torch.device, dtype: torch.dtype, rehearsal: bool
+) -> list[Implementation]:
     d_model = case.H * case.d_h
     theirs = nn.MultiheadAttention(d_model, case.H, batch_first=True)
     theirs.to(device, dtype).eval()
     x = torch.randn(case.B, case.T, d_model, device=device, dtype=dtype)
 
-    def pytorchs() -> Call:
+    def pytorchs() -> TimedFn:
         return torch.no_grad()(lambda: theirs(x, x, x, need_weights=False)[:1])
 
-    def on(backend: str) -> Call:
+    def on(backend: str) -> TimedFn:
         _refuse_the_interpreter(backend, device, rehearsal)
         layer = MultiHeadAttention.from_torch(theirs)
         layer.backend = backend
         return torch.no_grad()(lambda: (layer(x),))
 
-    return [Contestant("nn.MultiheadAttention", False, pytorchs)] + [
-        Contestant(f"layer on {name}", True, partial(on, name))
+    return [Implementation("nn.MultiheadAttention", False, pytorchs)] + [
+        Implementation(f"layer on {name}", True, partial(on, name))
         for name in ("sdpa", "tiled", "triton")
     ]
 
