@@ -12,6 +12,7 @@ import triton.language as tl
 
 from mha_lab import attention, paged_attention
 from mha_lab.backends.kernels.compiler import compile_for, compile_launch
+from mha_lab.backends.kernels.minimal import causal_attention
 from mha_lab.backends.kernels.runner import launch, redirect
 from mha_lab.backends.kernels.table import (
     CARDS,
@@ -272,3 +273,14 @@ def test_a_readers_kernel_is_compiled_and_not_run():
     assert (x == 1).all()
     launch(double, (1,), x)
     assert (x == 2).all()
+
+
+@pytest.mark.parametrize("card", ["T4", "A100", "H100"])
+def test_the_minimal_kernel_fits(card):
+    q = torch.empty(2, 32, 4096, 128, dtype=torch.float16, device="meta")
+    (code,) = compile_for(card, lambda: causal_attention(q, q, q))
+    assert code.programs == 2 * 32 * 4096 // 64
+    assert code.shared_memory <= CARDS[card].shared_memory
+    if card != "T4":
+        assert code.tensor_cores == TENSOR_CORES.get(card, "mma")
+        assert not code.spilled_bytes
