@@ -13,7 +13,7 @@ import nbformat
 from book_repository import colab_url
 
 SET_UP = """\
-# Set-up: install mha_lab unless it is here. Nothing is replaced, so no restart.
+# Set-up: install mha_lab unless it is here. No other package is replaced.
 import importlib.util
 import subprocess
 import sys
@@ -21,17 +21,19 @@ from pathlib import Path
 
 REPOSITORY = {repository!r}
 COMMIT = {commit!r}  # the one that this notebook came from
+WHEEL = {wheel!r}
 EXTRAS = {extras!r}  # each is installed only if it is missing
 UPLOAD = (
     "Choose 'Package' in the download menu of the book's page, put that "
-    "mha_lab-*.whl file beside this notebook (in Colab, drag it into the Files "
+    f"{{WHEEL}} file beside this notebook (in Colab, drag it into the Files "
     "pane), and run this cell again."
 )
 
-if importlib.util.find_spec("mha_lab") is None:
-    wheels = [w for d in (".", "..") for w in sorted(Path(d).glob("mha_lab-*.whl"))]
+# One wheel holds both. Release 0.1.0 lacks mha_book, so it is upgraded.
+if not all(map(importlib.util.find_spec, ["mha_lab", "mha_book"])):
+    wheels = [w for w in (Path(WHEEL), Path("..", WHEEL)) if w.exists()]
     if not wheels and not REPOSITORY:
-        raise ImportError(f"mha_lab is not installed. {{UPLOAD}}")
+        raise ImportError(f"mha_lab is missing, or too old. {{UPLOAD}}")
     address = f"git+{{REPOSITORY}}@{{COMMIT}}" if COMMIT else f"git+{{REPOSITORY}}"
     source = str(wheels[0].resolve()) if wheels else address
     extras = [e for name, e in EXTRAS.items() if not importlib.util.find_spec(name)]
@@ -40,7 +42,9 @@ if importlib.util.find_spec("mha_lab") is None:
     if result.returncode:
         advice = "" if wheels else f"It may be private, or not yet pushed. {{UPLOAD}}"
         raise ImportError(f"Cannot install {{source}}\\n{{result.stderr}}{{advice}}")
-    importlib.invalidate_caches()"""
+    importlib.invalidate_caches()
+    if "mha_lab" in sys.modules:
+        raise ImportError("mha_lab is upgraded. Restart the kernel, and run again.")"""
 
 # An extra, the library that it installs, and the sign that a notebook uses it.
 EXTRAS = [
@@ -77,9 +81,17 @@ def ready_to_run(
             # Colab folds a cell by showing it as a form, which has only this title.
             cell.metadata.cellView = "form"
             cell.source = f"# @title Folded code\n{cell.source}"
-    source = SET_UP.format(repository=repository, commit=commit, extras=extras)
+    wheel = wheel_name(book.parent)
+    source = SET_UP.format(
+        repository=repository, commit=commit, wheel=wheel, extras=extras
+    )
     notebook.cells.insert(0, nbformat.v4.new_code_cell(source, id="set-up"))
     return notebook
+
+
+def wheel_name(root: Path) -> str:
+    project = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]
+    return f"mha_lab-{project['version']}-py3-none-any.whl"
 
 
 def build_wheel(root: Path, folder: Path) -> Path:
@@ -95,5 +107,4 @@ def build_wheel(root: Path, folder: Path) -> Path:
         result = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"Building the wheel failed:\n{result.stderr}")
-    (wheel,) = folder.glob("mha_lab-*.whl")
-    return wheel
+    return folder / wheel_name(root)

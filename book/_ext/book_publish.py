@@ -1,12 +1,11 @@
 """Sphinx glue: publish the runnable copies, and point each page's buttons at them."""
 
 import shutil
-import tomllib
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from book_copies import build_wheel, ready_to_run
+from book_copies import build_wheel, ready_to_run, wheel_name
 from book_repository import GITHUB, built_commit, colab_url, repository_url
 from sphinx.application import Sphinx
 from sphinx.config import Config
@@ -46,9 +45,10 @@ def set_buttons(
     def file(path: str) -> str:
         return context["pathto"](path, 1)
 
+    wheel = f"{FOLDER}/{wheel_name(ROOT)}"
     downloads = [
         link("All notebooks", "file-zipper", file(f"{FOLDER}.zip"), "download-all"),
-        link("Package", "cube", file(f"{FOLDER}/{wheel_name()}"), "download-wheel"),
+        link("Package", "cube", file(wheel), "download-wheel"),
     ]
     buttons = context.setdefault("header_buttons", [])
     name = f"{page.removeprefix('book/')}.ipynb"
@@ -59,11 +59,6 @@ def set_buttons(
             buttons.append(link("Colab", "rocket", colab, "colab"))
     menu = {"type": "group", "tooltip": "Download", "icon": "fas fa-download"}
     buttons.append(menu | {"label": "download-buttons", "buttons": downloads})
-
-
-def wheel_name() -> str:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    return f"mha_lab-{project['version']}-py3-none-any.whl"
 
 
 def publish(app: Sphinx, error: Exception | None) -> None:

@@ -22,11 +22,15 @@ from tests.book.pages import BOOK, NOTEBOOKS, ROOT, SITE, cells
 COLAB = {"torch": "2.11.0", "einops": "0.8.2", "numpy": "2.1.3", "tqdm": "4.67.3"}
 COLAB |= {"matplotlib": "3.10.0", "ipywidgets": "7.7.1", "anywidget": "0.9.21"}
 COLAB |= {"transformers": "5.15.0", "triton": "3.6.0", "markdown-it-py": "4.0.0"}
+NOT_IN_COLAB = {"executing"}  # pip adds it, which replaces nothing
 
 USE_IT = """
-import sys, torch, mha_lab
+import sys, torch, mha_lab, mha_lab.widgets
+from mha_book import engine, gpt
 from mha_lab.practice import check
-assert mha_lab.__file__.startswith(sys.prefix), mha_lab.__file__
+for module in (mha_lab, engine, gpt):
+    assert module.__file__.startswith(sys.prefix), module.__file__
+assert len(*gpt.generate(gpt.GPT(), "The ", 3)) == 7
 q = torch.randn(1, 2, 5, 8)
 torch.testing.assert_close(
     mha_lab.attention(q, q, q, backend="tiled"),
@@ -44,8 +48,9 @@ print(json.dumps([vars(card) for card in load_cards()]))
 """
 RUN_NOTEBOOK = """
 import sys, nbclient, nbformat
-nbclient.execute(nbformat.read(sys.argv[1], 4), kernel_name="python3")
+print(nbclient.execute(nbformat.read(sys.argv[1], 4), kernel_name="python3"))
 """
+CHAPTER = "01_single_head.ipynb"  # it has a figure from mha_book, and a check
 
 
 @pytest.fixture(autouse=True)
@@ -196,7 +201,7 @@ def test_the_ranges_admit_colabs_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [r for group in project["optional-dependencies"].values() for r in group]
     for wanted in map(Requirement, project["dependencies"] + extras):
-        assert COLAB[wanted.name] in wanted.specifier, wanted
+        assert wanted.name in NOT_IN_COLAB or COLAB[wanted.name] in wanted.specifier
 
 
 @pytest.mark.site
@@ -267,6 +272,7 @@ def test_the_set_up_cell_adds_only_the_extras_that_are_missing(tmp_path, monkeyp
         patch.setattr(subprocess, "run", lambda pip, **_: commands.append(pip) or done)
         for present in ({"transformers": True}, {}):
             patch.setattr("importlib.util.find_spec", present.get)
+            patch.delitem(sys.modules, "mha_lab", raising=False)
             exec(cell.source, {})
     with_it, without_it = commands
     assert with_it[-1] == "git+https://git.invalid/b"
@@ -300,9 +306,14 @@ def stranger(tmp_path):
 def set_up_cell(repository, commit=None):
     from book_copies import ready_to_run
 
-    return (
-        ready_to_run(BOOK, "01_single_head.ipynb", repository, commit).cells[0].source
-    )
+    return ready_to_run(BOOK, CHAPTER, repository, commit).cells[0].source
+
+
+def assert_the_chapter_runs(stranger):
+    run = stranger(RUN_NOTEBOOK, CHAPTER)
+    assert run.returncode == 0, run.stderr
+    assert "single_head: not written yet" in run.stdout
+    assert "application/vnd.jupyter.widget-view+json" in run.stdout
 
 
 def assert_installed_only_mha_lab(stranger):
@@ -319,10 +330,9 @@ def assert_installed_only_mha_lab(stranger):
 @pytest.mark.site
 def test_a_published_notebook_runs_from_an_empty_folder(stranger):
     assert "Choose 'Package'" in stranger(set_up_cell(None)).stderr
-    for pattern in ("01_single_head.ipynb", "*.whl"):
+    for pattern in (CHAPTER, "*.whl"):
         shutil.copy(*(SITE / "notebooks").glob(pattern), stranger.folder)
-    run = stranger(RUN_NOTEBOOK, "01_single_head.ipynb")
-    assert run.returncode == 0, run.stderr
+    assert_the_chapter_runs(stranger)
     assert_installed_only_mha_lab(stranger)
 
     # Now that it imports, the cell does nothing, even with nowhere to install from.
@@ -349,25 +359,38 @@ def build(kind, source, folder):
     return built
 
 
+def packaged_files(source):
+    return {
+        path.relative_to(package.parent).as_posix()
+        for package in (source / "mha_lab", source / "book/mha_book")
+        for path in package.rglob("[!.]*")
+        if path.is_file()
+    }
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("from_sdist", [False, True])
-def test_the_wheel_has_every_card_and_no_notebook(
+def test_the_wheel_holds_both_packages_whole_and_nothing_else(
     stranger, repository, tmp_path, from_sdist
 ):
-    source = repository
+    source, expected = repository, packaged_files(repository)
     if from_sdist:
         sdist = build("sdist", repository, tmp_path / "sdist")
         shutil.unpack_archive(sdist, tmp_path / "unpacked")
         (source,) = (tmp_path / "unpacked").iterdir()
     wheel = build("wheel", source, stranger.folder)
-    assert not [n for n in zipfile.ZipFile(wheel).namelist() if n.endswith(".ipynb")]
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in names if ".dist-info/" not in name} == expected
     run = stranger(set_up_cell(None))
     assert run.returncode == 0, run.stderr
     assert_installed_only_mha_lab(stranger)
 
 
 @pytest.mark.slow
-def test_the_set_up_cell_installs_its_own_commit(stranger, repository):
+def test_a_downloaded_chapter_installs_its_own_commit_and_runs(stranger, repository):
+    import nbformat
+    from book_copies import ready_to_run
+
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Start"]):
         git(repository, *command)
     commit = git(repository, "rev-parse", "HEAD")
@@ -376,6 +399,48 @@ def test_the_set_up_cell_installs_its_own_commit(stranger, repository):
 
     unpushed = stranger(set_up_cell(repository.as_uri(), "a" * 40))
     assert "not yet pushed. Choose 'Package'" in unpushed.stderr
-    run = stranger(set_up_cell(repository.as_uri(), commit))
-    assert run.returncode == 0, run.stderr
+    install_the_first_release(stranger)  # its wheel stays there, and must be ignored
+    chapter = ready_to_run(BOOK, CHAPTER, repository.as_uri(), commit)
+    nbformat.write(chapter, stranger.folder / CHAPTER)
+    assert_the_chapter_runs(stranger)
     assert_installed_only_mha_lab(stranger)
+
+
+def pip(stranger, *arguments):
+    program = "import runpy; runpy.run_module('pip', run_name='__main__')"
+    run = stranger(program, "install", "--no-deps", "--no-build-isolation", *arguments)
+    assert run.returncode == 0, run.stderr
+
+
+def install_the_first_release(stranger):
+    """A stand-in for 0.1.0: no mha_book, and a folder where practice.py now is."""
+    source = stranger.folder.with_name("first")
+    (source / "mha_lab/practice").mkdir(parents=True)
+    for folder in ("mha_lab", "mha_lab/practice"):
+        (source / folder / "__init__.py").touch()
+    (source / "pyproject.toml").write_text('[project]\nname="mha-lab"\nversion="0.1.0"')
+    wheel = build("wheel", source, source / "dist")
+    pip(stranger, shutil.copy(wheel, stranger.folder))
+
+
+@pytest.mark.slow
+def test_the_set_up_cell_upgrades_a_release_with_no_mha_book(stranger):
+    from book_copies import build_wheel
+
+    install_the_first_release(stranger)
+    assert "too old. Choose 'Package'" in stranger(set_up_cell(None)).stderr
+    build_wheel(ROOT, stranger.folder)
+    run = stranger(f"import mha_lab\n{set_up_cell(None)}")
+    assert "ImportError: mha_lab is upgraded. Restart the kernel" in run.stderr
+    assert (stranger.packages / "mha_book").exists()
+    assert not (stranger.packages / "mha_lab/practice").exists()
+
+
+@pytest.mark.slow
+def test_an_editable_install_gives_both_packages_and_no_other(stranger, repository):
+    pip(stranger, "--editable", repository)
+    where = "import sys, importlib.util as u; print(u.find_spec(sys.argv[1]).origin)"
+    for package in (repository / "mha_lab", repository / "book/mha_book"):
+        assert stranger(where, package.name).stdout == f"{package}/__init__.py\n"
+    for name in ("book", "interview", "make_venv"):
+        assert "No module named" in stranger(f"import {name}").stderr

@@ -1,7 +1,6 @@
 """Chapter 14's sampler and both solutions of its exercise, against transformers."""
 
 import math
-import re
 import tomllib
 
 import pytest
@@ -10,24 +9,19 @@ from torch.testing import assert_close
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from mha_book.gpt import next_probs
-from tests.book.pages import BOOK, prose
+from tests.book.pages import BOOK
 
-CHAPTER = "14_transformer.ipynb"
+EXERCISE = BOOK / "mha_book/exercises/sampling/exercise.toml"
 
 
-@pytest.fixture(
-    scope="module", params=["chapter", "PyTorch solution", "NumPy solution"]
-)
+@pytest.fixture(scope="module", params=["chapter", "pytorch", "numpy"])
 def sampler(request):
-    names = {}
     if request.param == "chapter":
         return next_probs
-    if request.param == "PyTorch solution":
-        source = re.search(r"def my_sampling.*?\n\n\n", prose(CHAPTER), re.DOTALL)[0]
-        exec(f"import torch\n{source}", names)
+    names = {}
+    exec(tomllib.loads(EXERCISE.read_text("utf-8"))[request.param]["solution"], names)
+    if request.param == "pytorch":
         return names["my_sampling"]
-    exercise = (BOOK / "_practice/exercises/sampling.toml").read_text("utf-8")
-    exec(tomllib.loads(exercise)["solution"], names)
     return lambda x, *settings: torch.tensor(names["sampling"](x.numpy(), *settings))
 
 
