@@ -238,7 +238,11 @@ def test_no_page_ends_at_a_dead_cell_and_none_loses_its_pytorch(name):
 @pytest.mark.parametrize("sheet", ["_practice/editor/practice.css", "_static/book.css"])
 def test_the_sites_styles_do_not_reach_into_a_widget(sheet):
     """A rule that names a class of a widget's must also name one that no widget has."""
-    scripts = "".join(x.read_text("utf-8") for x in ROOT.glob("mha_lab/widgets/*/*.js"))
+    paths = [
+        *ROOT.glob("mha_lab/widgets/*/*.js"),
+        *BOOK.glob("mha_book/figures/*/*.js"),
+    ]
+    scripts = "".join(path.read_text("utf-8") for path in paths)
     theirs = set(re.findall(r"mha-[\w-]+", scripts))
     for selector in re.findall(r"([^{}]+)\{", (BOOK / sheet).read_text("utf-8")):
         named = set(re.findall(r"\.(mha-[\w-]+)", selector))

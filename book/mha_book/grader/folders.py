@@ -132,7 +132,7 @@ def _read_class(file: Path) -> type[Exercise]:
     try:
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     finally:
-        del sys.modules[module.__name__]
+        sys.modules.pop(module.__name__, None)
     own = [
         x
         for _, x in inspect.getmembers(module, inspect.isclass)

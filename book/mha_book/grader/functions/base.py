@@ -157,7 +157,7 @@ class FunctionBase(Exercise):
                 "model() must return an array, or a tuple of them, got None."
             )
         parts = values if isinstance(values, tuple) else (values,)
-        return tuple(map(to_float64, parts))
+        return tuple(np.asarray(part, dtype=float) for part in parts)
 
     def predict(self, bugs: Bugs, case: Case) -> Values | None:
         """The model's results, or None where these mistakes would raise an error."""
