@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from mha_lab.backends.kernels.table import (
-    WIDTHS,
+    HEAD_DIMS,
     Row,
     Tiles,
     card_of,
@@ -84,7 +84,7 @@ def try_candidates(kernel: str, setting: Setting) -> dict[str, Any]:
 def tune(setting: Setting) -> Iterator[str]:
     """Yield one line of the launch table for each head dimension."""
     card = card_of(setting.device)
-    for d_h in WIDTHS:
+    for d_h in HEAD_DIMS:
         shipped = choose_row(card, setting.dtype, d_h)._asdict()
         best = [
             descend(shipped[kernel], partial(try_tiles, kernel, d_h, setting))
@@ -112,7 +112,7 @@ def descend(best: Tiles, step: Callable[[Tiles, list[Tiles]], dict[str, Any]]) -
 
 
 def neighbours(tiles: Tiles) -> Iterator[Tiles]:
-    for name, low, high in (("rows", 16, 256), ("keys", 16, 256), ("warps", 2, 8)):
+    for name, low, high in (("B_r", 16, 256), ("B_c", 16, 256), ("warps", 2, 8)):
         for size in (getattr(tiles, name) // 2, getattr(tiles, name) * 2):
             if low <= size <= high:
                 yield replace(tiles, **{name: size})
@@ -120,8 +120,8 @@ def neighbours(tiles: Tiles) -> Iterator[Tiles]:
         if 1 <= stages <= 5:
             yield replace(tiles, stages=stages)
     # Rows are shared out among warps, so the two often pay only when changed together.
-    if tiles.rows >= 32 and tiles.warps >= 4:
-        yield replace(tiles, rows=tiles.rows // 2, warps=tiles.warps // 2)
+    if tiles.B_r >= 32 and tiles.warps >= 4:
+        yield replace(tiles, B_r=tiles.B_r // 2, warps=tiles.warps // 2)
 
 
 def table_line(arch: int | None, d_h: int, row: Row) -> str:

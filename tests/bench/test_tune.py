@@ -27,9 +27,9 @@ def fussy_kernel(monkeypatch):
     """It cannot run at B_r 256, and is wrong at B_r 32."""
 
     def attend(q, k, v):
-        if forward_tiles().rows == 256:
+        if forward_tiles().B_r == 256:
             raise RuntimeError("out of shared memory")
-        return q + (forward_tiles().rows == 32)
+        return q + (forward_tiles().B_r == 32)
 
     monkeypatch.setattr(tune, "ours", lambda *_: attend)
     return partial(tune.try_tiles, "forward", 16, REHEARSAL)
@@ -46,7 +46,7 @@ def test_descent_finds_the_bottom_of_a_bowl_and_tries_nothing_twice(
         return {name: [cost(t)] * rounds for name, t in tiles.items()}
 
     def cost(t):
-        steps = [math.log2(t.rows / 64), math.log2(t.keys / 128), t.stages - 4]
+        steps = [math.log2(t.B_r / 64), math.log2(t.B_c / 128), t.stages - 4]
         return 99 if t.warps < 4 else 1 + t.warps + sum(map(abs, steps))
 
     monkeypatch.setattr(timing, "time_rounds", clock)

@@ -26,7 +26,7 @@ def train(qkv, **options):
 def visits(T, S, tiles, **options):
     """From the reference's weights: (queries, keys) summed over tiles with any."""
     band = reference(*random_qkv(1, 1, 1, T, S, 1), scale=0, **options)[2][0, 0] > 0
-    blocks = [x for rows in band.split(tiles.rows) for x in rows.split(tiles.keys, 1)]
+    blocks = [x for rows in band.split(tiles.B_r) for x in rows.split(tiles.B_c, 1)]
     return [sum(x.shape[axis] for x in blocks if x.any()) for axis in (0, 1)]
 
 

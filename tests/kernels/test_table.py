@@ -12,7 +12,7 @@ from mha_lab.backends.kernels import table
 from mha_lab.backends.kernels.runner import redirect
 from mha_lab.backends.kernels.table import (
     CARDS,
-    WIDTHS,
+    HEAD_DIMS,
     Card,
     Tiles,
     choose_row,
@@ -26,8 +26,8 @@ A100 = CARDS["A100"]
 
 
 def test_every_card_has_a_row_for_each_width():
-    assert set(table.HALF) == {(c.arch, d) for c in CARDS.values() for d in WIDTHS}
-    assert WIDTHS[-1] == MAX_HEAD_DIM
+    assert set(table.HALF) == {(c.arch, d) for c in CARDS.values() for d in HEAD_DIMS}
+    assert HEAD_DIMS[-1] == MAX_HEAD_DIM
     assert choose_row(A100, torch.bfloat16, 64) == table.HALF[80, 64]
     assert choose_row(A100, torch.float16, 65) == table.HALF[80, 128]
     assert choose_row(A100, torch.float16, 129) == table.HALF[80, 256]

@@ -1,14 +1,16 @@
-"""FlashAttention as GPU kernels, written in Triton. Read `forward` first.
+"""FlashAttention as GPU kernels, written in Triton. Read `minimal` first.
 
-    forward, backward            the kernels for training and prefill
-    decode, paged                those for a KV cache, in one piece or in pages
-    views, band, softcap         what they share: addresses, masks and soft-capping
-    host                         PyTorch's side: outputs, grids and launches
-    table                        tile sizes for each GPU
-    runner, interpreter          launch on a GPU, or interpret on the CPU
-    meter, compiler              count a call's bytes; compile it for any GPU
+    minimal                 a whole causal forward kernel and its launch, in one file
+    forward, backward       the full kernels, for training and prefill
+    decode, paged           those for a KV cache, in one piece or in pages
+    views, band, softcap    what they share: addresses, masks and soft-capping
+    host                    PyTorch's side: outputs, grids and launches
+    table                   tile sizes for each GPU
+    runner                  launch on a GPU, or interpret on the CPU
+    compiler                compile for any GPU, with none at hand
+    cpu/                    the interpreter, and a meter that counts a call's bytes
 
-Only `interpreter` and `compiler` touch Triton's private API, and a call on a GPU
+Only `cpu.interpreter` and `compiler` touch Triton's private API, and a call on a GPU
 imports neither.
 """
 

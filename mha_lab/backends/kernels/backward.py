@@ -37,13 +37,13 @@ def dq_kernel(
     scale: tl.float32, plan: Plan,
 ) -> None:  # fmt: skip
     """dq for one tile of queries. It leaves `delta` and `log2_sum` for dk and dv."""
-    n_tiles = tl.cdiv(T, plan.rows)
+    n_tiles = tl.cdiv(T, plan.B_r)
     b, h, tile = locate(n_tiles, plan.H)
-    first, count = own_tiles((n_tiles - 1 - tile) * plan.rows, plan.rows, T, plan)
+    first, count = own_tiles((n_tiles - 1 - tile) * plan.B_r, plan.B_r, T, plan)
 
     for _ in range(count):  # once, unless sequences are packed
         band, following = band_at(first, T, S, window, plan)
-        rows, end = first + tl.arange(0, plan.rows), band[0]  # [B_r]
+        rows, end = first + tl.arange(0, plan.B_r), band[0]  # [B_r]
         q_tile = load_tile(q, b, h, rows[:, None], end)  # [B_r,d_h]
         do = load_tile(d_out, b, h, rows[:, None], end)  # [B_r,d_v]
         o = load_tile(out, b, h, rows[:, None], end)
@@ -58,10 +58,10 @@ def dq_kernel(
         delta_tile = tl.where(lse_tile == float("-inf"), 0.0, delta_tile)
         tl.store(delta + at, delta_tile, mask=rows < end)
 
-        last = first + plan.rows - 1
+        last = first + plan.B_r - 1
         start, inner_start, inner_stop, stop = key_bounds(first, last, band, plan)
-        dq_tile = tl.zeros([plan.rows, q.padded], tl.float32)
-        l = tl.zeros([plan.rows], tl.float32)  # the sum of p, which should be 1
+        dq_tile = tl.zeros([plan.B_r, q.d_padded], tl.float32)
+        l = tl.zeros([plan.B_r], tl.float32)  # the sum of p, which should be 1
         queries = (q_tile, do, lse_tile, delta_tile, b, h, rows)
         if plan.windowed:  # tiles on the far side
             dq_tile, l = _dq_run(
@@ -91,8 +91,8 @@ def _dq_run(
     """Accumulate dq and l over the keys from `start` to `stop`."""
     q_tile, do, lse_tile, delta_tile, b, h, rows = queries
     S, h_kv = band[1], h // plan.group
-    for first in range(start, stop, plan.keys):
-        cols = first + tl.arange(0, plan.keys)  # [B_c]
+    for first in range(start, stop, plan.B_c):
+        cols = first + tl.arange(0, plan.B_c)  # [B_c]
         k_tile = load_tile(k, b, h_kv, cols[:, None], S, EDGE, key_mask)  # [B_c,d_h]
         v_tile = load_tile(v, b, h_kv, cols[:, None], S, EDGE, key_mask)  # [B_c,d_v]
         seen = allowed(
@@ -120,20 +120,20 @@ def dk_dv_kernel(
     Scores are computed transposed, [B_c,B_r], so that p and ds go into the next matmul
     straight from registers.
     """
-    b, h_kv, tile = locate(tl.cdiv(S, plan.keys), plan.H // plan.group)
-    first, count = own_tiles(tile * plan.keys, plan.keys, S, plan)
+    b, h_kv, tile = locate(tl.cdiv(S, plan.B_c), plan.H // plan.group)
+    first, count = own_tiles(tile * plan.B_c, plan.B_c, S, plan)
     queries = (lse, delta, log2_sum, T)
 
     for _ in range(count):  # once, unless sequences are packed
         band, following = band_at(first, T, S, window, plan)
-        cols, end = first + tl.arange(0, plan.keys)[:, None], band[1]  # [B_c,1]
+        cols, end = first + tl.arange(0, plan.B_c)[:, None], band[1]  # [B_c,1]
         k_tile = load_tile(k, b, h_kv, cols, end, True, key_mask)  # [B_c,d_h]
         v_tile = load_tile(v, b, h_kv, cols, end, True, key_mask)  # [B_c,d_v]
 
-        last = first + plan.keys - 1
+        last = first + plan.B_c - 1
         start, inner_start, inner_stop, stop = query_bounds(first, last, band, plan)
-        dk_tile = tl.zeros([plan.keys, k.padded], tl.float32)
-        dv_tile = tl.zeros([plan.keys, v.padded], tl.float32)
+        dk_tile = tl.zeros([plan.B_c, k.d_padded], tl.float32)
+        dv_tile = tl.zeros([plan.B_c, v.d_padded], tl.float32)
         keys = (k_tile, v_tile, b, h_kv, cols)
         if plan.causal:  # tiles on the diagonal
             dk_tile, dv_tile = _dk_dv_run(
@@ -166,8 +166,8 @@ def _dk_dv_run(
     end = band[0]
     for member in range(plan.group):
         h = h_kv * plan.group + member
-        for first in range(start, stop, plan.rows):
-            rows = first + tl.arange(0, plan.rows)  # [B_r]
+        for first in range(start, stop, plan.B_r):
+            rows = first + tl.arange(0, plan.B_r)  # [B_r]
             # Rows past the end are zeros in q, do and delta, so they add nothing.
             q_tile = load_tile(q, b, h, rows[:, None], end, EDGE)  # [B_r,d_h]
             do = load_tile(d_out, b, h, rows[:, None], end, EDGE)  # [B_r,d_v]

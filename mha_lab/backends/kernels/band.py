@@ -27,8 +27,8 @@ class Plan(NamedTuple):
     group: tl.constexpr  # the group size, H / H_kv
     causal: tl.constexpr
     windowed: tl.constexpr
-    rows: tl.constexpr  # queries in a tile, B_r
-    keys: tl.constexpr  # keys in a tile, B_c
+    B_r: tl.constexpr  # queries in a tile
+    B_c: tl.constexpr  # keys in a tile
     precision: tl.constexpr  # of float32 matmuls: "ieee" or "tf32"
     # Of these two, only whether it is None is fixed, not its value.
     softcap: float | None = None  # on q·k, before the scale
@@ -76,7 +76,7 @@ def key_bounds(
         stop = tl.minimum(last, T - 1) + S - T + 1
     if plan.windowed:
         start, inner_start = inner_stop - window, stop - window
-    return _whole_tiles((start, inner_start, inner_stop, stop), plan.keys, first, plan)
+    return _whole_tiles((start, inner_start, inner_stop, stop), plan.B_c, first, plan)
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def query_bounds(
     if plan.windowed:
         inner_stop = tl.minimum(start + window, T)
         stop = tl.minimum(inner_start + window, T)
-    return _whole_tiles((start, inner_start, inner_stop, stop), plan.rows, first, plan)
+    return _whole_tiles((start, inner_start, inner_stop, stop), plan.B_r, first, plan)
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def allowed(
     # Testing against the masks' padded length lets one load fetch a whole run of keys.
     inside = cols < (S + MASK_RUN - 1) // MASK_RUN * MASK_RUN
     if key_mask is not None:
-        at = b * key_mask.batch + cols * key_mask.col
+        at = b * key_mask.stride_b + cols * key_mask.stride_col
         seen &= tl.load(key_mask.ptr + at, mask=inside, other=0) != 0
     if mask is not None:
         inside &= rows < T

@@ -24,21 +24,21 @@ def decode_kernel(
 
     The results go to `part_out` [B·splits,H,T,d_v] and `part_lse` [B·splits,H,T].
     """
-    n_tiles = tl.cdiv(T * plan.group, plan.rows)  # 1 in decoding, but for huge groups
+    n_tiles = tl.cdiv(T * plan.group, plan.B_r)  # 1 in decoding, but for huge groups
     part, h_kv, tile = locate(n_tiles, plan.H // plan.group)
     b, split = part // splits, (part % splits).to(tl.int32)
     # Each row of the tile is one token of one query head.
-    packed = tile * plan.rows + tl.arange(0, plan.rows)[:, None]  # [B_r,1]
+    packed = tile * plan.B_r + tl.arange(0, plan.B_r)[:, None]  # [B_r,1]
     rows, h = packed // plan.group, h_kv * plan.group + packed % plan.group
 
     # Divide the visible keys evenly among the splits, in whole tiles.
     band = (T, S, window)
-    first = tile * plan.rows // plan.group  # the tile's first and last token
-    last = ((tile + 1) * plan.rows - 1) // plan.group
+    first = tile * plan.B_r // plan.group  # the tile's first and last token
+    last = ((tile + 1) * plan.B_r - 1) // plan.group
     start, inner_start, inner_stop, stop = key_bounds(first, last, band, plan)
-    key_tiles = tl.cdiv(stop - start, plan.keys).to(tl.int64)
-    low = start + (key_tiles * split // splits).to(tl.int32) * plan.keys
-    high = start + (key_tiles * (split + 1) // splits).to(tl.int32) * plan.keys
+    key_tiles = tl.cdiv(stop - start, plan.B_c).to(tl.int64)
+    low = start + (key_tiles * split // splits).to(tl.int32) * plan.B_c
+    high = start + (key_tiles * (split + 1) // splits).to(tl.int32) * plan.B_c
     bounds = (low, _clip(inner_start, low, high), _clip(inner_stop, low, high), high)
 
     q_tile = load_tile(q, b, h, rows, T)  # [B_r,d_h]
@@ -58,8 +58,8 @@ def merge_kernel(
     b, h, row = locate(T, H)
     split = tl.arange(0, MAX_SPLITS)
     part, real = b * splits + split, split < splits
-    features = tl.arange(0, out.padded)
-    inside = features < out.width
+    features = tl.arange(0, out.d_padded)
+    inside = features < out.d
 
     at = (part * H + h) * T + row
     lses = tl.load(part_lse + at, mask=real, other=float("-inf"))

@@ -2,7 +2,7 @@
 
 The outer loop is gone: the GPU runs one program for each tile of queries, in
 parallel. The inner loop is in `scan_run`. Its scores never leave SRAM. A tile is B_r
-queries (`plan.rows`) by B_c keys (`plan.keys`).
+queries by B_c keys. `minimal.py` is the same algorithm with no options: read it first.
 """
 
 import math
@@ -34,15 +34,15 @@ def forward_kernel(
     scale: tl.float32, plan: Plan,
 ) -> None:  # fmt: skip
     """Attend from one tile of queries, of one head, to all they see."""
-    n_tiles = tl.cdiv(T, plan.rows)
+    n_tiles = tl.cdiv(T, plan.B_r)
     b, h, tile = locate(n_tiles, plan.H)
     # Late queries see the most keys, so start them first.
-    first, count = own_tiles((n_tiles - 1 - tile) * plan.rows, plan.rows, T, plan)
+    first, count = own_tiles((n_tiles - 1 - tile) * plan.B_r, plan.B_r, T, plan)
 
     for _ in range(count):  # once, unless sequences are packed
         band, following = band_at(first, T, S, window, plan)
-        rows, end = first + tl.arange(0, plan.rows)[:, None], band[0]  # [B_r,1]
-        bounds = key_bounds(first, first + plan.rows - 1, band, plan)
+        rows, end = first + tl.arange(0, plan.B_r)[:, None], band[0]  # [B_r,1]
+        bounds = key_bounds(first, first + plan.B_r - 1, band, plan)
         q_tile = load_tile(q, b, h, rows, end)  # [B_r,d_h]
         out_tile, lse_tile = scan_keys(
             q_tile, k, v, b, h, h // plan.group, rows,
@@ -63,9 +63,9 @@ def scan_keys(
     """The online softmax of B_r queries, B_c keys at a time: (out, lse)."""
     # The running max starts finite: from -inf, a row with no key so
     # far would compute -inf - (-inf), which is NaN.
-    m = tl.full([plan.rows], LOWEST, tl.float32)
-    l = tl.zeros([plan.rows], tl.float32)  # running sum of p
-    acc = tl.zeros([plan.rows, v.padded], tl.float32)  # of p · value
+    m = tl.full([plan.B_r], LOWEST, tl.float32)
+    l = tl.zeros([plan.B_r], tl.float32)  # running sum of p
+    acc = tl.zeros([plan.B_r, v.d_padded], tl.float32)  # of p · value
 
     # Three runs of tiles. Each call compiles to a loop of its own, so
     # the one over inner tiles carries no test of the band.
@@ -103,8 +103,8 @@ def scan_run(
     # The GPU has an instruction for 2^x and none for e^x, so fold the
     # change of base into the scale. A positive scale keeps the argmax.
     scale_2 = scale * LOG2_E
-    for first in range(start, stop, plan.keys):
-        cols = first + tl.arange(0, plan.keys)  # [B_c]
+    for first in range(start, stop, plan.B_c):
+        cols = first + tl.arange(0, plan.B_c)  # [B_c]
         k_tile = load_tile(k, b, h_kv, cols[:, None], S, EDGE, key_mask)
         v_tile = load_tile(v, b, h_kv, cols[:, None], S, EDGE, key_mask)
         seen = allowed(

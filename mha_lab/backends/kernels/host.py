@@ -38,7 +38,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, call: Call) -> tuple[Tensor, Tensor
         return out.zero_(), lse.fill_(-math.inf)
     kernels = _Launcher(q, k, v, call)
     tiles = kernels.row.forward
-    programs = B * H * _count(T, tiles.rows)
+    programs = B * H * _count(T, tiles.B_r)
     kernels.launch(forward_kernel, programs, tiles, out=view(out), lse=lse)
     return out, lse
 
@@ -76,10 +76,10 @@ def decode(
     (B, H, T, _), (_, H_kv, _, d_v) = q.shape, v.shape
     kernels = _Launcher(q, k, v, call)
     most, packed = kernels.row.decode, kernels.group * T
-    tiles = Tiles(min(padded(packed), most.rows), most.keys, most.warps, most.stages)
-    programs = B * H_kv * _count(packed, tiles.rows)  # for each split
+    tiles = Tiles(min(padded(packed), most.B_r), most.B_c, most.warps, most.stages)
+    programs = B * H_kv * _count(packed, tiles.B_r)  # for each split
     visible = call.rules.S - call.rules.key_range(0)[0]
-    splits = choose_splits(kernels.card, programs, _count(visible, tiles.keys))
+    splits = choose_splits(kernels.card, programs, _count(visible, tiles.B_c))
 
     part_out = q.new_empty(B * splits, H, T, d_v, dtype=torch.float32)
     part_lse = q.new_empty(B * splits, H, T, dtype=torch.float32)
@@ -119,11 +119,11 @@ def backward(
 
     tiles = kernels.row.dq
     own = {"out": view(out), "dq": view(dq), "d_lse": d_lse.contiguous()}
-    kernels.launch(dq_kernel, B * H * _count(T, tiles.rows), tiles, **both, **own)
+    kernels.launch(dq_kernel, B * H * _count(T, tiles.B_r), tiles, **both, **own)
 
     tiles = kernels.row.dk_dv
     own = {"dk": view(dk), "dv": view(dv)}
-    kernels.launch(dk_dv_kernel, B * H_kv * _count(S, tiles.keys), tiles, **both, **own)
+    kernels.launch(dk_dv_kernel, B * H_kv * _count(S, tiles.B_c), tiles, **both, **own)
     return [dq, dk, dv]
 
 
@@ -166,7 +166,7 @@ class _Launcher:
         }
 
     def launch(self, kernel: Kernel, programs: int, tiles: Tiles, **own: Any) -> None:
-        fixed = self.options | {"rows": tiles.rows, "keys": tiles.keys}
+        fixed = self.options | {"B_r": tiles.B_r, "B_c": tiles.B_c}
         constants = {name: tl.constexpr(value) for name, value in fixed.items()}
         plan = Plan(**constants, softcap=self.softcap, spans=self.spans)
         stages = tiles.stages

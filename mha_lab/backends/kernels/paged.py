@@ -21,7 +21,7 @@ def paged_kernel(
     scale: tl.float32, plan: Plan, PAGE_SIZE: tl.constexpr,
 ) -> None:  # fmt: skip
     """k and v are the pools, and S is the most tokens that a row of the table holds."""
-    n_tiles = tl.cdiv(T * plan.group, plan.rows)
+    n_tiles = tl.cdiv(T * plan.group, plan.B_r)
     part, _, _ = locate(n_tiles, plan.H // plan.group)
     b = part // splits
     # Python checks the lengths too, but not when a CUDA graph is replayed.
@@ -29,9 +29,9 @@ def paged_kernel(
     pages = (block_table + b * (S // PAGE_SIZE), length - T + 1 - window, n_pages)
     decode_kernel(
         q,
-        View(k.ptr, k.batch, k.head, k.row, k.col, k.width, k.padded, k.wide,
-             PAGE_SIZE, pages),
-        View(v.ptr, v.batch, v.head, v.row, v.col, v.width, v.padded, v.wide,
-             PAGE_SIZE, pages),
+        View(k.ptr, k.stride_b, k.stride_h, k.stride_row, k.stride_col,
+             k.d, k.d_padded, k.needs_int64, PAGE_SIZE, pages),
+        View(v.ptr, v.stride_b, v.stride_h, v.stride_row, v.stride_col,
+             v.d, v.d_padded, v.needs_int64, PAGE_SIZE, pages),
         part_out, part_lse, mask, key_mask, T, length, window, splits, scale, plan,
     )  # fmt: skip

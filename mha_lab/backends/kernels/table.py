@@ -17,7 +17,7 @@ from mha_lab import _checks
 from mha_lab.backends.kernels.views import MIN_DOT
 
 KIB = 1024
-WIDTHS = (64, 128, 256)  # a head dimension takes the first row that is large enough
+HEAD_DIMS = (64, 128, 256)  # a head dimension takes the first row that is large enough
 MAX_SPLITS = 128  # the merge kernel holds them all in one tile
 
 
@@ -46,20 +46,20 @@ class Tiles:
     """How one kernel is launched.
 
     Args:
-        rows: Queries in a tile, B_r. For the decode kernel, the most it may pack.
-        keys: Keys in a tile, B_c.
+        B_r: Queries in a tile. For the decode kernel, the most it may pack.
+        B_c: Keys in a tile.
         warps: Groups of 32 threads in a program.
         stages: Pipeline depth: above 1, the next tiles load during the matmuls.
     """
 
-    rows: int
-    keys: int
+    B_r: int
+    B_c: int
     warps: int = 4
     stages: int = 2
 
     def __post_init__(self) -> None:
         _checks.positive_int("stages", self.stages)
-        for name, least in (("rows", MIN_DOT), ("keys", MIN_DOT), ("warps", 1)):
+        for name, least in (("B_r", MIN_DOT), ("B_c", MIN_DOT), ("warps", 1)):
             n = _checks.positive_int(name, getattr(self, name))
             if n < least or n.bit_count() != 1:
                 raise ValueError(
@@ -80,7 +80,7 @@ def _row(*kernels: tuple[int, int, int, int]) -> Row:
 
 
 SMALLEST = Row(*[Tiles(MIN_DOT, MIN_DOT, warps=8, stages=1)] * 4)
-# (rows, keys, warps, stages) for each kernel. By architecture and largest d_h:
+# (B_r, B_c, warps, stages) for each kernel. By architecture and largest d_h:
 HALF = {
     #               forward          dq               dk_dv            decode
     (75,  64): _row((64, 32, 8, 1),  (32, 32, 8, 1),  (16, 32, 8, 1),  (32, 32, 8, 1)),
@@ -121,24 +121,24 @@ INTERPRETED = Row(*[Tiles(128, 128)] * 4)
 RELATIVES = {70: 75, 86: 89, 103: 100, 121: 120}
 
 
-def choose_row(card: Card, dtype: torch.dtype, width: int, masked: bool = False) -> Row:
+def choose_row(card: Card, dtype: torch.dtype, d: int, masked: bool = False) -> Row:
     """The tiles for one call, with any `override` applied.
 
     Args:
         card: The GPU.
         dtype: Of q, k and v.
-        width: The larger of d_h and d_v.
+        d: The larger of d_h and d_v.
         masked: Whether it has a window, a mask, packed sequences or a softcap.
     """
-    width = next((most for most in WIDTHS if width <= most), WIDTHS[-1])
+    d = next((most for most in HEAD_DIMS if d <= most), HEAD_DIMS[-1])
     if card == CPU:
         row = INTERPRETED
     elif dtype == torch.float32:
-        row = FLOAT32 if width <= 128 else SMALLEST
+        row = FLOAT32 if d <= 128 else SMALLEST
     else:
         arch = card.arch or 0
-        key = RELATIVES.get(arch, arch), width
-        row = HALF.get(key, HALF_UNKNOWN if width <= 128 else SMALLEST)
+        key = RELATIVES.get(arch, arch), d
+        row = HALF.get(key, HALF_UNKNOWN if d <= 128 else SMALLEST)
         if masked:
             row = row._replace(**HALF_MASKED.get(key, {}))
     return row._replace(**_forced_tiles)

@@ -12,25 +12,25 @@ MASK_RUN = tl.constexpr(16)  # keys; a thread's widest load is 16 bytes
 
 
 class View(NamedTuple):
-    """A tensor [batch, head, row, col]: where it starts, and its strides."""
+    """A tensor [b, h, row, col]: where it starts, and its strides."""
 
     ptr: tl.tensor
-    batch: int
-    head: int
-    row: int
-    col: int
+    stride_b: int
+    stride_h: int
+    stride_row: int
+    stride_col: int
     # A constexpr is fixed when the kernel is compiled.
-    width: tl.constexpr  # d_h or d_v
-    padded: tl.constexpr  # width, rounded up to a power of two for the tile
-    wide: tl.constexpr  # do offsets within one head need 64 bits?
-    # Only for a pool of pages [page, head, slot, col]. Triton 3.6 takes no None here.
+    d: tl.constexpr  # d_h or d_v
+    d_padded: tl.constexpr  # d, rounded up to a power of two for the tile
+    needs_int64: tl.constexpr  # for offsets within one head
+    # Only for a pool of pages [page, h, slot, col]. Triton 3.6 takes no None here.
     page_size: tl.constexpr = tl.constexpr(0)
     pages: tl.tuple = ()  # one sequence's, as `_look_up` takes them
 
 
 def view(x: Tensor) -> View:
     """Describe queries, keys, values or the like, with no copy."""
-    return _view(x, width=x.shape[3])
+    return _view(x, d=x.shape[3])
 
 
 def mask_view(mask: Tensor | None, dtype: torch.dtype) -> View | None:
@@ -49,22 +49,20 @@ def mask_view(mask: Tensor | None, dtype: torch.dtype) -> View | None:
     if S > 1 and (ragged or mask.stride(3) != 1):
         mask, given = mask.new_zeros(*leading, S + -S % run), mask
         mask[..., :S] = given
-    return _view(mask, width=0)  # its last size is S, which must not be compiled in
+    return _view(mask, d=0)  # its last size is S, which must not be compiled in
 
 
 def padded(n: int) -> int:
     return max(1 << (n - 1).bit_length(), MIN_DOT)
 
 
-def _view(x: Tensor, width: int) -> View:
+def _view(x: Tensor, d: int) -> View:
     # A stride of 0 broadcasts a dimension of size 1.
-    batch, head, row, col = (
-        0 if size == 1 else stride
-        for size, stride in zip(x.shape, x.stride(), strict=True)
-    )
-    wide = (x.shape[2] - 1) * row + (x.shape[3] - 1) * col >= 2**31
-    fixed = map(tl.constexpr, (width, padded(width), wide))
-    return View(x, batch, head, row, col, *fixed)
+    strides = [0 if n == 1 else s for n, s in zip(x.shape, x.stride(), strict=True)]
+    stride_b, stride_h, stride_row, stride_col = strides
+    last = (x.shape[2] - 1) * stride_row + (x.shape[3] - 1) * stride_col
+    fixed = map(tl.constexpr, (d, padded(d), last >= 2**31))
+    return View(x, stride_b, stride_h, stride_row, stride_col, *fixed)
 
 
 @triton.jit
@@ -72,10 +70,10 @@ def address(
     x: View, b: tl.tensor, h: tl.tensor, i: tl.tensor, j: tl.tensor
 ) -> tl.tensor:
     """Pointers to x[b, h, i, j]. The indices broadcast, as in PyTorch."""
-    start = x.ptr + b.to(tl.int64) * x.batch + h.to(tl.int64) * x.head
-    if x.wide:  # 64-bit arithmetic costs the inner loop time and registers
+    start = x.ptr + b.to(tl.int64) * x.stride_b + h.to(tl.int64) * x.stride_h
+    if x.needs_int64:  # 64-bit arithmetic costs the inner loop time and registers
         i, j = i.to(tl.int64), j.to(tl.int64)
-    return start + (i * x.row + j * x.col)
+    return start + (i * x.stride_row + j * x.stride_col)
 
 
 @triton.jit
@@ -88,14 +86,14 @@ def load_tile(
     EDGE=False promises that every token is below `length`, and saves the test. What
     `key_mask` hides is never read: it may be NaN, and 0 × NaN is NaN.
     """
-    features = tl.arange(0, x.padded)[None, :]
+    features = tl.arange(0, x.d_padded)[None, :]
     inside = tl.full([1, 1], True, tl.int1)  # the compiler drops a constant mask
-    if x.width < x.padded:
-        inside &= features < x.width
+    if x.d < x.d_padded:
+        inside &= features < x.d
     if EDGE:
         inside &= tokens < length
     if key_mask is not None:
-        at = b * key_mask.batch + tokens * key_mask.col
+        at = b * key_mask.stride_b + tokens * key_mask.stride_col
         inside &= tl.load(key_mask.ptr + at, mask=tokens < length, other=0) != 0
     if x.page_size > 0:  # the page takes the place of b, and the slot of the token
         b, tokens, owned = _look_up(x, tokens, length, EDGE)
@@ -123,8 +121,8 @@ def store_tile(
     tile: tl.tensor,
 ) -> None:  # fmt: skip
     """x[b, h, tokens, :] = tile, without the padding and in the dtype of x."""
-    features = tl.arange(0, x.padded)[None, :]
-    inside = (tokens < length) & (features < x.width)
+    features = tl.arange(0, x.d_padded)[None, :]
+    inside = (tokens < length) & (features < x.d)
     tl.store(address(x, b, h, tokens, features), tile, mask=inside)
 
 

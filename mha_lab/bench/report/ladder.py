@@ -90,9 +90,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rung: int) -> Tensor:
     t = CHAPTERS_TILES
     if options.pop("table_tiles", False):
         t = choose_row(target_card(q.device), q.dtype, d_h).forward
-    out, grid = torch.empty_like(q), (triton.cdiv(T, t.rows), B * H)
+    out, grid = torch.empty_like(q), (triton.cdiv(T, t.B_r), B * H)
     launch(
-        ladder_kernel, grid, q, k, v, out, T, d_h**-0.5, t.rows, t.keys, d_h,
+        ladder_kernel, grid, q, k, v, out, T, d_h**-0.5, t.B_r, t.B_c, d_h,
         **options, num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip
     return out
