@@ -116,9 +116,14 @@ class KVCache:
         if not self._stores:
             return
         k, v = self.keys[index], self.values[index]
-        if self.max_len is None or len(index) > len(self.keys):
-            self._move_in(k, v, self.length)
-        else:  # new stores would each take max_len slots
+        # A backward pass may still need the old rows.
+        if (
+            self.max_len is None
+            or self._link is not None
+            or len(index) > len(self.keys)
+        ):
+            self._move_in(k, v, self.length, reserve=self._link is None)
+        else:
             self._stores = tuple(store[: len(index)] for store in self._stores)
             self.keys.copy_(k)
             self.values.copy_(v)
@@ -146,9 +151,11 @@ class KVCache:
         store = self._stores[which] if self._stores else torch.empty(0, 0, 0, 0)
         return store[:, :, : self.length]
 
-    def _move_in(self, k: Tensor, v: Tensor, needed: int) -> None:
+    def _move_in(self, k: Tensor, v: Tensor, needed: int, reserve: bool = True) -> None:
         """Copy k and v into new stores, with room for `needed` tokens or more."""
-        room = self.max_len or (needed if self._grows_every_step() else 2 * needed)
+        room = needed if self._grows_every_step() else 2 * needed
+        if self.max_len is not None:
+            room = self.max_len if reserve else min(room, self.max_len)
         # A tensor made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             stores = tuple(x.new_empty(*x.shape[:2], room, x.shape[3]) for x in (k, v))

@@ -52,7 +52,7 @@ def attention(
             looks additive and is refused.
         key_mask: `[B,S]`, True or 1 for a real token: a tokenizer's
             `attention_mask`. The keys and values that it hides may hold anything, NaN
-            too. With `causal` or T = S, so may the queries in those slots.
+            too. In self-attention, so may the queries of those tokens.
         score_bias: Added to the scaled scores. Shaped as `mask`, may hold
             `-inf`, and is differentiable.
         causal: Hide the future. The last query lines up with the last key, so
@@ -154,7 +154,8 @@ def merge_attention(
     Args:
         out_a: The output `[..., T, d_v]` over the first set of keys.
         lse_a: Its logsumexp `[..., T]`, from `attention(..., return_lse=True)`.
-            `-inf` marks a query that saw no key, and so does FlashAttention's `+inf`.
+            `-inf` marks a query that saw no key, as does FlashAttention's `+inf`
+            beside an output of zeros.
         out_b: The same queries' output over the second set.
         lse_b: Its logsumexp.
 
@@ -200,9 +201,8 @@ def _without_bad_padding(q: Tensor, k: Tensor, v: Tensor | None, call: Call) -> 
     rules = call.rules
     if rules.key_mask is None or not tracing.needs_grad(q, k, v, call.bias, call.sinks):
         return q
-    if not (rules.causal or tracing.statically_true(rules.T == rules.S)):
-        return q  # these queries are not the tokens that key_mask describes
-    return padding.made_harmless(q, rules.key_mask[:, 0].expand(-1, -1, rules.S))
+    key_mask = rules.key_mask[:, 0, 0].expand(-1, rules.S)  # [B,S]
+    return padding.safe_queries(q, k, key_mask, rules.causal)
 
 
 def _describe(

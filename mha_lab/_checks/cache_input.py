@@ -9,6 +9,7 @@ from torch import Tensor
 from mha_lab import _checks
 from mha_lab._checks import value_checks
 from mha_lab._torch import tracing
+from mha_lab._torch.internals import in_backward
 
 
 def check_update(
@@ -19,6 +20,12 @@ def check_update(
             "torch.export and torch.jit.trace cannot record a KVCache: the graph would "
             "keep today's length for ever. Use torch.compile, or pass the past keys "
             "and values as tensors, join the new ones on, and call attention()."
+        )
+    if not tracing.is_tracing() and in_backward():
+        raise NotImplementedError(
+            "A KVCache cannot be written during backward(): activation checkpointing "
+            "runs the layer again, and would append its tokens twice. Leave out the "
+            "cache or the checkpoint."
         )
     _checks.keys_and_values(k, v)
     if tracing.is_transformed(k) and torch.func.debug_unwrap(k).ndim > k.ndim:

@@ -9,7 +9,6 @@ from mha_lab import _checks, backends
 from mha_lab._checks import value_checks
 from mha_lab._checks.mask_input import MaskLike, read_mask
 from mha_lab._checks.memory import check_fits
-from mha_lab._torch import tracing
 from mha_lab._torch.precision import has_autocast
 from mha_lab.backends import padding
 from mha_lab.cache import KVCache
@@ -139,7 +138,7 @@ def without_bad_padding(
     if query is key is value:
         x = padding.made_harmless(query, key_mask)
         return x, x, x
-    if causal is True or tracing.statically_true(query.shape[1] == key.shape[1]):
-        query = padding.made_harmless(query, key_mask)
+    one_head = query[:, None], key[:, None]
+    query = padding.safe_queries(*one_head, key_mask, causal is True)[:, 0]
     key, value = (padding.made_harmless(x, key_mask) for x in (key, value))
     return query, key, value

@@ -126,7 +126,7 @@ def _read_spans(given: MaskLike, shape: Sequence[int]) -> Tensor:
 
 def _offsets_rise(offsets: Tensor, T: int) -> Tensor:
     ends = (offsets[..., 0] == 0) & (offsets[..., -1] == T)
-    return ends.all() & (offsets.diff() >= 0).all()
+    return ends.all() & (offsets == offsets.cummax(dim=-1).values).all()
 
 
 def _explain_offsets(offsets: Tensor, T: int) -> str:
@@ -156,14 +156,19 @@ _check_offsets = value_checks.define(
 
 def _to_bool(x: Tensor, name: str) -> Tensor:
     x = _unexpand(x)
-    return x if x.dtype == torch.bool else _CHECK_MASK[name](x).bool()
+    if x.dtype == torch.bool and not torch.jit.is_tracing():  # a trace takes any dtype
+        return x
+    return _CHECK_MASK[name](x).bool()
 
 
 def _is_zeros_and_ones(x: Tensor) -> Tensor:
     ones = x == 1
     binary = (ones | (x == 0)).all()
+    if not (x.is_floating_point() or torch.jit.is_tracing()):
+        return binary
     # Floats that are all 0 look additive. With no numbers at all, `all` is true.
-    return binary & (ones.any() | ones.all()) if x.is_floating_point() else binary
+    whole = torch.full((), 0.5, device=x.device).type_as(x) != 0.5  # as a trace asks it
+    return binary & (ones.any() | ones.all() | whole)
 
 
 def _explain_mask(name: str, x: Tensor) -> str:

@@ -46,6 +46,16 @@ def assert_on_device(holds: torch.Tensor, message: str) -> None:
     torch._assert_async(holds, message)
 
 
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running. torch.compile can ask this too."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward() -> bool:
+    """Whether autograd is running a backward pass, as when a checkpoint recomputes."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def dispatch_mode(run: Callable[..., Any]) -> AbstractContextManager[Any]:
     """A context in which each ATen operation becomes `run(op, *args, **kwargs)`.
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mha_lab._torch import tracing
+from mha_lab._torch.precision import has_autocast
 from mha_lab.backends.call import Call
 
 Attend = Callable[[Tensor, Tensor, Tensor, Call], Any]
@@ -40,7 +41,16 @@ def is_harmless(x: Tensor) -> bool:
     """Whether x is known to hold no NaN, infinity or huge number."""
     if not tracing.is_cheap_to_read(x):
         return False
-    return not x.numel() or all(abs(y.item()) < HUGE for y in x.detach().aminmax())
+    limit = _limit(x)
+    return not x.numel() or all(abs(y.item()) < limit for y in x.detach().aminmax())
+
+
+def _limit(x: Tensor) -> float:
+    """Autocast may be about to narrow x to float16."""
+    kind = x.device.type
+    if has_autocast(kind) and torch.is_autocast_enabled(kind):
+        return min(HUGE, torch.finfo(torch.get_autocast_dtype(kind)).max)
+    return HUGE
 
 
 def zeroed(x: Tensor, call: Call) -> Tensor:
@@ -59,4 +69,17 @@ def made_harmless(x: Tensor, key_mask: Tensor) -> Tensor:
         return x
     T, S = x.shape[-2], key_mask.shape[-1]
     real = F.pad(key_mask, (T - S, 0))[..., None]  # [...,T,1]; a negative pad crops
-    return torch.where(real | (x.abs() < HUGE), x, 0)
+    return torch.where(real | (x.abs() < _limit(x)), x, 0)
+
+
+def safe_queries(q: Tensor, k: Tensor, key_mask: Tensor, causal: bool) -> Tensor:
+    """`made_harmless` for those queries that are padding. q and k are [B,heads,·,d].
+
+    Causal queries are the last T keys' tokens. Others may come from another sequence,
+    so a bad one counts as padding only where its hidden key is bad too.
+    """
+    if not causal:
+        if is_harmless(q) or not tracing.statically_true(q.shape[2] == k.shape[2]):
+            return q
+        key_mask = key_mask | (k.abs() < _limit(k)).all(dim=3).all(dim=1)
+    return made_harmless(q, key_mask[:, None])

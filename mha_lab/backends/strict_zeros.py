@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from mha_lab._torch import tracing
+from mha_lab._torch.internals import in_transform
 from mha_lab._torch.precision import no_autocast
 from mha_lab.backends.padding import is_harmless
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """[...,i,m] @ [...,m,j], with the same leading axes."""
-    if tracing.is_recording():  # a saved program can hold no backward pass of ours
-        return _product(a, b)
-    return (_Matmul if tracing.is_tracing() else _WithForwardMode).apply(a, b)
+    # Neither a saved program nor every transform can take a backward pass of ours.
+    transformed = in_transform() or any(map(tracing.is_transformed, (a, b)))
+    return (_product if transformed or tracing.is_recording() else _Matmul.apply)(a, b)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -34,31 +35,14 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class _Matmul(torch.autograd.Function):
-    generate_vmap_rule = True
+    """Autograd's own backward pass would spread a NaN that arrives in `d_out`."""
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
         return _product(a, b)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
         a, b = ctx.saved_tensors
         return _product(d_out, b.mT), _product(a.mT, d_out)
-
-
-class _WithForwardMode(_Matmul):
-    """Apart, because torch.compile cannot trace a Function that has a `jvp`."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def jvp(ctx: Any, d_a: Tensor, d_b: Tensor) -> Tensor:
-        a, b = ctx.saved_tensors
-        return _product(d_a, b) + _product(a, d_b)

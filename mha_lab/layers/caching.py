@@ -16,6 +16,7 @@ from mha_lab.cache import KVCache
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 CALLER = 7  # the stack level of whoever called the layer, seen from a warning here
+STATE = "_stores", "_filled", "_key_mask", "_owner", "_link", "_linked_at"
 _layer_ids = itertools.count(1)
 
 
@@ -37,11 +38,12 @@ def append(
     cache: KVCache, k: Tensor, v: Tensor, key_mask: Tensor | None, layer_id: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`cache.update(k, v)`, for the layer that the cache belongs to."""
-    keys, values = cache.update(k, v)
     eager = tracing.has_values(v)
     if not eager or int(cache._owner) != int(layer_id):
         owner = torch.where(cache._owner == 0, layer_id, cache._owner)
         cache._owner = _check_owner(owner, layer_id)
+        v = v + (cache._owner - layer_id)  # 0, but now no compiler can drop the check
+    keys, values = cache.update(k, v)
     if key_mask is None or (tracing.is_cheap_to_read(key_mask) and key_mask.all()):
         cache._key_mask = None  # so that later steps need no mask
     else:
@@ -69,11 +71,12 @@ def undo_on_error(forward: Forward) -> Forward:
         cache = kwargs.get("cache")
         if not isinstance(cache, KVCache):
             return forward(*args, **kwargs)
-        before = vars(cache).copy()
+        before = [getattr(cache, name) for name in STATE]
         try:
             return forward(*args, **kwargs)
         except BaseException:
-            vars(cache).update(before)
+            for name, value in zip(STATE, before, strict=True):
+                setattr(cache, name, value)
             raise
 
     return cast(Forward, guarded)

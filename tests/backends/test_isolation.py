@@ -97,14 +97,35 @@ def test_a_nan_in_a_real_token_is_not_hidden(backend):
     assert out[0].isnan().all() and out[1].isfinite().all()
 
 
+def test_nor_in_a_query_from_another_sequence_of_the_same_length(backend):
+    layer, real = MultiHeadAttention(8, 2, backend=backend), padded_rows(9)
+    x, memory = torch.randn(2, 2, 9, 8)
+    x[0, 0] = math.nan
+    assert layer(x, memory, key_mask=real).isnan().any(dim=2).nonzero().tolist() == [
+        [0, 0]
+    ]
+
+
+def test_padding_that_autocast_would_overflow(backend):
+    layer, real = MultiHeadAttention(8, 2, backend=backend), padded_rows(9)
+
+    def gradients(x):
+        with torch.autocast("cpu", torch.float16):
+            out = layer(x, key_mask=real)[real]
+        return torch.autograd.grad(out.float().sum(), list(layer.parameters()))
+
+    x = torch.randn(2, 9, 8)
+    assert_close(gradients(x.masked_fill(~real[..., None], 1e5)), gradients(x))
+
+
 @pytest.mark.parametrize("junk", [math.nan, 3e38])
-@pytest.mark.parametrize("kind", ["self", "causal", "cross"])
+@pytest.mark.parametrize("kind", ["self", "copies", "causal", "cross"])
 def test_a_layers_padded_tokens(backend, either_way, junk, kind):
     layer, real = MultiHeadAttention(8, 2, bias=True, backend=backend), padded_rows(9)
     x, others = torch.randn(2, 9, 8, requires_grad=True), torch.randn(2, 4, 8)
 
     def results(x):
-        inputs = (others, x) if kind == "cross" else (x,)
+        inputs = {"cross": (others, x), "copies": (x, x.clone())}.get(kind, (x,))
         out = layer(*inputs, key_mask=real, causal=kind == "causal")
         assert out.isfinite().all()
         out = out if kind == "cross" else out[real]
@@ -188,6 +209,26 @@ def test_packed_naive_keeps_every_kind_of_derivative():
     qkv = random_qkv(1, 2, 1, 3, 3, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(packed, qkv, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(packed, qkv)
+
+    def loss(a):
+        return packed(*(a * x.detach() for x in qkv)).square().sum()
+
+    one, func = torch.ones((), dtype=torch.float64), torch.func
+    assert_close(func.jacfwd(func.jacfwd(loss))(one), func.grad(func.grad(loss))(one))
     batches = [torch.stack([x, -x]) for x in qkv]
     grads = torch.vmap(torch.func.grad(lambda *x: packed(*x).square().sum()))(*batches)
     assert_close(grads[0], torch.autograd.grad(packed(*qkv).square().sum(), qkv)[0])
+
+
+@pytest.mark.slow
+def test_packed_naive_compiles_under_transforms_and_exports_for_any_count():
+    class Packed(torch.nn.Module):
+        def forward(self, x, offsets):
+            return attention(x, x, x, cu_seqlens=offsets).square().sum()
+
+    f, x, offsets = Packed(), torch.randn(3, 1, 6, 4), torch.tensor([0, 2, 3, 6])
+    each = torch.vmap(torch.func.grad(lambda x: f(x, offsets)))
+    assert_close(torch.compile(each, fullgraph=True, backend="aot_eager")(x), each(x))
+    shapes = None, {0: torch.export.Dim("n", min=2)}
+    program = torch.export.export(f, (x[0], offsets), dynamic_shapes=shapes).module()
+    assert_close(program(x[0], torch.tensor([0, 6])), f(x[0], [0, 6]))

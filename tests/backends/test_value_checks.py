@@ -121,6 +121,28 @@ def test_each_check_in_each_mode(mode, case):
         assert error is not ValueError or str(ours.value) == str(eager.value)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_trace_checks_a_mask_of_another_dtype_than_its_example(dtype):
+    x, call = torch.randn(1, 4, 8), WithArgument("mask")
+    built = traced(call, (x, CAUSAL.to(dtype)))
+    for valid in (CAUSAL, CAUSAL.bool(), 0 * CAUSAL.long()):
+        assert_close(built(x, valid), call(x, valid))
+    for wrong in (ADDITIVE, 0 * CAUSAL):
+        with pytest.raises(torch.jit.Error, match="score_bias="):
+            built(x, wrong)
+
+
+def test_a_cache_that_lives_only_inside_the_graph_has_an_owner_too():
+    layers = MultiHeadAttention(8, 2), MultiHeadAttention(8, 2)
+
+    def stack(x):
+        cache = KVCache()
+        return layers[1](layers[0](x, cache=cache), cache=cache)
+
+    with torch.no_grad(), pytest.raises(ValueError, match="each layer its own"):
+        compiled(stack)(torch.randn(1, 4, 8))
+
+
 def test_inductor_keeps_the_checks():
     def call(x, mask, offsets):
         return attention(x, x, x, mask=mask, cu_seqlens=offsets, backend="tiled")

@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from mha_lab import KVCache, MultiHeadAttention
+from mha_lab.measure import peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BACKENDS = ["naive", "tiled", "sdpa"]
@@ -268,6 +270,25 @@ def test_a_backward_pass_through_overwritten_slots_raises():
     layer(x[:, :1], causal=True, cache=cache)
     with pytest.raises(RuntimeError, match="modified"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_would_append_twice_so_it_is_refused(reentrant):
+    layer, cache, x = make_layer(), KVCache(), torch.randn(1, 3, 16).requires_grad_()
+    out = checkpoint(lambda x: layer(x, cache=cache), x, use_reentrant=reentrant)
+    with pytest.raises(NotImplementedError, match="checkpointing"):
+        out.sum().backward()
+    assert cache.length == 3
+
+
+def test_reorder_spares_a_backward_pass_that_is_still_to_come():
+    layer, cache, x = make_layer(), KVCache(10**6), torch.randn(2, 3, 16)
+    outs = [layer(x.requires_grad_(), causal=True, cache=c) for c in (cache, None)]
+    assert peak_bytes(lambda: cache.reorder([1, 0])) < 4 * cache.nbytes
+    assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in outs))
+    longer = torch.cat([x.flip(0), torch.randn(2, 9, 16)], dim=1)
+    step = layer(longer[:, 3:], causal=True, cache=cache)
+    assert_close(step, layer(longer, causal=True)[:, 3:])
 
 
 def test_an_interrupted_call_can_be_repeated():
