@@ -1,7 +1,9 @@
 """What every widget shares: one drawing, live in a notebook or static in a page."""
 
 import base64
+import inspect
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,11 @@ def check_index(name: str, value: int, count: int) -> int:
 
 class BookWidget(anywidget.AnyWidget):
     """An ipywidget in a live kernel, and self-contained HTML on the site."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # Or Sphinx shows the (*args, **kwargs) of traitlets' __new__.
+        cls.__signature__ = inspect.signature(partial(cls.__init__, None))
 
     def to_html(self) -> str:
         """The same figure as an HTML fragment that needs no kernel and no network."""
