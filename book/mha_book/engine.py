@@ -27,7 +27,7 @@ from mha_lab import KVCache, attention, paged_attention
 # ---- One row, no padding ----
 
 
-def rope(x, cos, sin):
+def rope(x, cos, sin):  # chapter 5's rotation, with the model's own cos and sin
     a, b = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-b, a], dim=-1) * sin
 
@@ -40,7 +40,7 @@ def forward(model, tokens, positions, attend):  # two lists of length T
         w, h = block.self_attn, block.input_layernorm(x)
         split = partial(rearrange, pattern="1 T (H d) -> 1 H T d", d=w.head_dim)
         q, k, v = split(w.q_proj(h)), split(w.k_proj(h)), split(w.v_proj(h))
-        if hasattr(w, "q_norm"):  # QK-norm, as in Qwen3
+        if hasattr(w, "q_norm"):  # Qwen3 normalizes q and k (chapter 15)
             q, k = w.q_norm(q), w.k_norm(k)
         out = attend(layer, rope(q, *angles), rope(k, *angles), v)  # [1,H,T,d_h]
         x = x + w.o_proj(rearrange(out, "1 H T d -> 1 T (H d)"))
@@ -154,7 +154,8 @@ def runner(model, pages):
     pool = []
     for block in model.model.layers:
         d_h = block.self_attn.head_dim
-        shape = 2, pages, block.self_attn.k_proj.out_features // d_h, PAGE, d_h
+        H_kv = block.self_attn.k_proj.out_features // d_h
+        shape = 2, pages, H_kv, PAGE, d_h  # keys and values
         pool.append(torch.full(shape, math.nan, dtype=model.dtype))
 
     def run(batch):  # requests → the next token of each
@@ -246,12 +247,12 @@ class Engine:
     static: bool = False
     waiting: deque = field(default_factory=deque)
     running: list = field(default_factory=list)  # oldest first
-    check_length: Callable = lambda length: None
+    check_length: Callable = lambda length: None  # raises if the model fails there
 
     def __post_init__(self):
         if self.static:  # a static batch prefills all its prompts at once
             self.budget = math.inf
-        check_options(self)
+        check_options(self)  # folded below
 
 
 def new_engine(model, blocks, **options):
@@ -398,7 +399,7 @@ def sample(weights):  # they need not sum to 1
 
 
 def verify(guesses, q, p):  # q is [γ,vocab], and p is [γ+1,vocab]
-    check_vocabularies([len(p[0]), *map(len, q)])
+    check_vocabularies([len(p[0]), *map(len, q)])  # only an input check
     for i, x in enumerate(guesses):
         if torch.rand(()) >= p[i][x] / q[i][x]:  # rejected
             return [*guesses[:i], sample((p[i] - q[i]).clamp(min=0))]

@@ -221,7 +221,8 @@ def next_probs(logits, temperature=1.0, top_k=None, top_p=None):  # [B,V] → [B
         temperature, top_k = 1, 1
     # Of equal logits, a stable sort puts the lowest id first, as argmax does.
     ranked, order = logits.double().sort(dim=-1, descending=True, stable=True)
-    ranked = (ranked - ranked[..., :1]) / temperature  # at most 0, so no overflow
+    ranked = ranked - ranked[..., :1]  # subtract the max, as softmax does
+    ranked = ranked / temperature
     if top_k is not None:
         ranked[..., top_k:] = -math.inf
     if top_p is not None and top_p < 1:
