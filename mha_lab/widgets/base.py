@@ -3,7 +3,6 @@
 import base64
 import inspect
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +42,8 @@ class BookWidget(anywidget.AnyWidget):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # Or Sphinx shows the (*args, **kwargs) of traitlets' __new__.
-        cls.__signature__ = inspect.signature(partial(cls.__init__, None))
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        cls.__signature__ = inspect.Signature(parameters)
 
     def to_html(self) -> str:
         """The same figure as an HTML fragment that needs no kernel and no network."""

@@ -24,7 +24,7 @@ class Source:
 def read_source(frame: FrameType) -> Source | None:
     """The expression that `frame` is running, if Python still has its text."""
     running = executing.Source.executing(frame)
-    if not running.statements:
+    if not running.statements or frame.f_lineno is None:
         return None
     function = frame.f_code.co_qualname.rpartition("<locals>.")[2]
     if (node := running.node) is None:  # unpacking, as in `q, k = x`, is no expression
