@@ -24,7 +24,7 @@ class Source:
 def read_source(frame: FrameType) -> Source | None:
     """The expression that `frame` is running, if Python still has its text."""
     running = executing.Source.executing(frame)
-    if not running.statements or frame.f_lineno is None:
+    if not running.statements:
         return None
     function = frame.f_code.co_qualname.rpartition("<locals>.")[2]
     if (node := running.node) is None:  # unpacking, as in `q, k = x`, is no expression
@@ -38,7 +38,7 @@ def _text_around(node: Any, file: list[str]) -> tuple[str, str, str]:
     """The lines that hold `node`, as the text before it, its own, and that after it."""
     first, start = node.lineno, node.col_offset
     if link := _last_link(node):
-        first = link.end_lineno
+        first = link.end_lineno or first
         start = max(file[first - 1].encode().rfind(b".", 0, link.end_col_offset), 0)
     lines = file[first - 1 : node.end_lineno]
     text = "\n".join(lines).encode()  # Python counts columns in bytes
