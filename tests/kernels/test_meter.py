@@ -108,11 +108,13 @@ def test_decoding_splits_just_the_window():
     "options", [{}, {"causal": True}, {"causal": True, "window": 20}], ids=str
 )
 def test_packed_training_loads_no_tile_between_sequences(tiles, options):
-    T, options = 150, options | {"cu_seqlens": [0, 0, 70, 73, 96, 96, 150]}
+    T, offsets = 150, [0, 0, 70, 73, 96, 96, 150]
     qkv = random_qkv(1, 1, 1, T, T, 1)
     with override(forward=tiles, dq=tiles, dk_dv=tiles):
-        traffic = count_bytes(lambda: train(qkv, **options))
-    queries, keys = visits(T, T, tiles, **options)
+        traffic = count_bytes(lambda: train(qkv, **options, cu_seqlens=offsets))
+    # Each sequence is tiled from its own first token, and costs what it would alone.
+    alone = [visits(n, n, tiles, **options) for n in (70, 3, 23, 54)]
+    queries, keys = map(sum, zip(*alone, strict=True))
     assert traffic.read["q"] == 4 * (T + T + queries)
     assert traffic.read["k"] == 4 * (keys + keys + T)
 
@@ -153,6 +155,8 @@ def test_unchecked_as_in_a_cuda_graph_the_kernels_stay_inside_their_tensors(
     torch.testing.assert_close(outs[0][0], expected(q, kv)[0].float())
 
     monkeypatch.setattr("mha_lab._torch.tracing.has_values", lambda x: False)
+    # On a GPU, a failed assertion does not stop the next kernel at once.
+    monkeypatch.setattr(torch, "_assert_async", lambda holds, message: None)
     qkv = random_qkv(1, 1, 1, 50, 50)
     for offsets in ([0, 999], [-99, 20], [50, 30, 7, 40], [25]):
         with override(**dict.fromkeys(["forward", "dq", "dk_dv"], Tiles(16, 16))):
