@@ -3,11 +3,10 @@
 import re
 
 from mha_book.cards import load_cards
-from mha_book.exercises import EXERCISES
 from mha_book.figures.drills import KINDS
 from mha_book.figures.flash_cards import FlashCards
-from mha_book.grader.kernels.exercises import KERNEL_EXERCISES
 from tests.book.pages import BOOK, CHAPTERS, prose
+from tests.practice.catalog import EXERCISES, KERNEL_EXERCISES
 
 PLAN = (BOOK / "interview/plan.md").read_text("utf-8")
 STEP = re.compile(r"^\| (\d+) \| (.*) \|$", re.MULTILINE)
