@@ -24,7 +24,7 @@ def reference(
     """Return (out, lse, weights) for four-axis inputs and bool masks.
 
     With a half `dtype` this is plain PyTorch in that precision, whose error is the
-    yardstick for ours.
+    baseline for ours.
     """
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     (_, H, T, d_h), (_, H_kv, S, _) = q.shape, k.shape

@@ -166,9 +166,9 @@ def ring_in_half_precision_is_as_exact_as_plain_pytorch():
             got = both_passes(partial(ring_attention, causal=True), *ours(whole))
         exact = ours(expected([x.double() for x in whole], causal=True))
         plain = ours(expected(whole, causal=True, dtype=dtype))
-        for x, true, yardstick in zip(got, exact, plain, strict=True):
+        for x, true, baseline in zip(got, exact, plain, strict=True):
             assert x.dtype == dtype
-            assert (x - true).norm() <= 2 * (yardstick - true).norm()
+            assert (x - true).norm() <= 2 * (baseline - true).norm()
 
 
 @scenario(ranks=[2] if sys.platform == "linux" else [])  # where Triton exists
