@@ -108,7 +108,8 @@ HALF_MASKED = {
     (75, 64): {"forward": Tiles(32, 32, 8, 1)},
     (80, 128): {"forward": Tiles(128, 32, 8, 3), "decode": Tiles(64, 32, 4, 3)},
     (89, 128): {"forward": Tiles(128, 32, 8, 3), "decode": Tiles(64, 32, 4, 3)},
-    (120, 128): {"forward": Tiles(128, 32, 8, 3)},
+    (120, 128): {"forward": Tiles(128, 32, 8, 2)},
+    (120, 256): {"dq": Tiles(32, 16, 8, 2)},
 }
 # These two fit in 64 KiB of shared memory, so any GPU can run them. Past d_h 128,
 # SMALLEST takes their place.
