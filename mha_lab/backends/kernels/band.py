@@ -45,10 +45,15 @@ def own_tiles(
     """
     count = 1
     if plan.spans is not None:
-        tokens = first + tl.arange(0, SIZE)
-        origins = tl.load(plan.spans + 2 * tokens, mask=tokens < T, other=0)
-        starts = (tokens < T) & ((tokens - origins) % SIZE == 0)
-        first, count = tl.min(tl.where(starts, tokens, T)), tl.sum(starts.to(tl.int32))
+        end = tl.minimum(first + SIZE, T)
+        origin = tl.load(plan.spans + 2 * first)
+        stop = tl.load(plan.spans + 2 * first + 1)
+        # This sequence's next tile, and then the first of each later sequence.
+        first = tl.minimum(origin + tl.cdiv(first - origin, SIZE) * SIZE, stop)
+        token, count = first, 0
+        while token < end:
+            token = tl.maximum(tl.load(plan.spans + 2 * token + 1), token + 1)
+            count += 1
     return first, count
 
 
