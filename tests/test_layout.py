@@ -2,7 +2,6 @@
 
 import ast
 import graphlib
-from itertools import pairwise
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -51,10 +50,18 @@ def test_no_files_import_each_other():
     assert {"mha_lab", "mha_lab.backends", "mha_book"} < set(order)
 
 
-def test_each_level_of_the_core_stands_on_the_one_below():
-    levels = [f"mha_lab.{x}" for x in ("masks", "backends", "functional", "layers")]
-    for lower, higher in pairwise(levels):
-        assert lower in reached_from(higher)
+def test_no_file_of_the_core_reaches_a_higher_level():
+    levels = {"masks": 0, "backends": 1, "functional": 2}
+    levels |= dict.fromkeys(["cache", "rope", "paged", "layers"], 3)
+
+    def level(name):
+        return levels.get([*name.split("."), None][1])
+
+    core = [name for name in GRAPH if name.startswith("mha_lab.")]
+    core = [name for name in core if level(name) is not None]
+    assert {level(name) for name in core} == {0, 1, 2, 3}
+    for name in core:
+        assert all(level(x) <= level(name) for x in reached_from(name) & {*core}), name
 
 
 def test_the_core_imports_no_extra():

@@ -4,6 +4,7 @@ A mask gives a hidden key a weight of 0, but 0 × NaN is NaN, and padding from
 `torch.empty` may hold anything. So it must be zeroed before it meets a matmul.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ HUGE = 1e15  # a dot product of numbers below this cannot overflow float32
 def ignored_by(attend: Attend) -> Attend:
     """Give a backend zeros for the keys and values that `key_mask` hides."""
 
+    @functools.wraps(attend)
     def guarded(q: Tensor, k: Tensor, v: Tensor, call: Call) -> Any:
         if call.rules.key_mask is None:
             return attend(q, k, v, call)

@@ -93,6 +93,21 @@ def test_the_optional_members(folder):
     assert check(folder, only_short_rows).bugs == ["mismatch"]
 
 
+def test_a_signature_that_disagrees_with_the_cases(folder):
+    write(folder, edit(TOML, "(x)", "(gain, x)"))
+    with pytest.raises(ValueError, match="Case 0 passes x.*Make the two agree"):
+        check(folder, in_numpy)
+
+
+def test_the_gradient_of_a_scalar_result(folder):
+    loss = edit(EXERCISE, "    mistakes", '    differentiable = ("x",)\n    mistakes')
+    write(
+        folder, python=edit(loss, "return x / (", "return (x / (").rstrip() + ").sum()"
+    )
+    assert repr(check(folder, lambda x: in_pytorch(x).sum())) == "rms_norm: passed"
+    assert not check(folder, lambda x: in_pytorch(x.detach()).sum() + 0 * x.sum())
+
+
 def test_a_model_may_edit_its_inputs(folder):
     in_place = edit(EXERCISE, "return x / (", "x /= (") + "        return x\n"
     write(folder, python=in_place)
@@ -141,6 +156,8 @@ def test_a_missing_folder_or_file(folder):
         ("format = 1", "", "has no format"),
         ("format = 1", "format = 2\nnew_key = 1", "format = 2.*upgrade"),
         ("format = 1", "format = true", "format must be of type int"),
+        ("format = 1", 'format = "1"', "format must be of type int"),
+        ("Divide", r"\frac", "single quotes"),
         ("task =", "[numpy]\ntask =", "has no task"),
         ("task =", "chaptre = 1\ntask =", "unknown key, chaptre"),
         ("task =", "chapter = '1'\ntask =", "chapter must be of type int"),
@@ -158,7 +175,7 @@ def test_a_malformed_toml(folder, old, new, words):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("class RMSNorm", "class RMS Norm", "SyntaxError.*line 4"),
+        ("class RMSNorm", "class RMS Norm", "SyntaxError.*line 5"),
         ("(FunctionExercise)", "", "defines none"),
         ("class ", "class A(FunctionExercise): ...\nclass ", "defines A, RMSNorm"),
         ("def model", "def answer", "abstract.*model"),
@@ -168,12 +185,17 @@ def test_a_malformed_toml(folder, old, new, words):
         ("np.random.randn", "__import__('torch').randn", "Give a NumPy array"),
         ("[[1.0, 7.0]]", "[[0.0, 0.0]]", "NaN on case 0"),
         ("bugs, x)", "bugs, y)", "unexpected keyword argument 'x'"),
+        ("bugs, x)", "x)", r"Write model\(self, bugs, x\)"),
+        ("[[1.0, 7.0]]", "[[1, 7]]", "integers in case 0"),
+        ("(3, 8)}", "(3, 8)}, optional=True", "the note to show"),
+        ("    mistakes", "    differentiate = ['x']\n    mistakes", "differentiable"),
+        ("    mistakes", "    results = ('out')\n    mistakes", "Add a comma"),
         ("(mean_square if", "(typo if", "NameError"),
         ("return x / ", "return x, ", "returns 2 results"),
         ("return x / ", "x / ", "must return an array"),
         ('"no_root" in', '"noroot" in', "'no_root' changes no result"),
         ("Mistake(", "(", "must be a Mistake"),
-        ('square.")', 'square.", 99)', "names a chapter"),
+        ('RMS.")', 'RMS.", 99)', "names a chapter"),
         ("    mistakes", "    families = [['x']]\n    mistakes", "Describe each"),
         ("    mistakes", "    differentiable = ['y']\n    mistakes", "names 'y'"),
     ],

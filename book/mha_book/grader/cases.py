@@ -192,7 +192,7 @@ class Draw:
         return float32(self.random.randint(-2, 3, shape))
 
     def normal(self, *shape: int, scale: float = 1) -> Array:
-        return float32((scale * self.random.randn(*shape)).round(2))
+        return float32(np.round(scale * self.random.randn(*shape), 2))
 
     def uniform(self, low: float, high: float, *shape: int) -> Array:
         return float32(self.random.uniform(low, high, shape).round(2))

@@ -134,5 +134,7 @@ class Exercise(ABC):
                     'A Case takes its arguments by name, as in Case({"x": x}), got '
                     f"{case.inputs!r:.80}."
                 )
+            if not isinstance(case.optional, str):
+                raise TypeError('optional is the note to show, as in optional="...".')
             if any(np.isnan(x).any() for x in self.expected(case)):
                 raise ValueError(f"With no mistake, model() gives NaN on case {i}.")

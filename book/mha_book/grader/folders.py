@@ -95,8 +95,9 @@ def _load_path(given: Path) -> Folder:
     """Read afresh and validated each time, since its author may be editing it."""
     path = given.expanduser().resolve()
     if not path.is_dir():
-        fix = "Give the folder that it is in" if path.exists() else "Check the path"
-        raise ValueError(f"There is no folder {path}. {fix}.")
+        if path.exists():
+            raise ValueError(f"{path} is a file. Give the folder that it is in.")
+        raise ValueError(f"There is no folder {path}. Check the path.")
     for name in ("exercise.toml", "exercise.py"):
         if not (path / name).is_file():
             raise ValueError(
@@ -152,7 +153,7 @@ def _read_spec(file: Path) -> Spec:
         table = tomllib.loads(file.read_text("utf-8-sig"))
     except ValueError as error:
         raise ValueError(f"{file} is not valid TOML in UTF-8: {error}.") from None
-    if (found := table.get("format", FORMAT)) != FORMAT:
+    if type(found := table.get("format")) is int and found != FORMAT:
         raise ValueError(
             f"{file} has format = {found!r}, and this release reads format = {FORMAT}. "
             "If the exercise was written for a later release, upgrade mha-lab."
@@ -186,6 +187,11 @@ def _build(kind: Any, table: dict[str, Any], file: Path) -> Any:
         if type(value) is not wanted:
             raise ValueError(
                 f"In {file}, {name} must be of type {wanted.__name__}, got {value!r}."
+            )
+        if wanted is str and {*value} & {*"\b\f"}:
+            raise ValueError(
+                f"In {file}, a backslash in {name} was read as an escape. Put that "
+                "text in 'single quotes'."
             )
         values[name] = _build(declared, value, file) if wanted is dict else value
     return kind(**values)

@@ -1,6 +1,11 @@
 """An exercise that asks for a function."""
 
+import difflib
+import inspect
+import re
 from itertools import product
+
+import numpy as np
 
 from mha_book.grader.cases import Case, Trial, Values, same
 from mha_book.grader.functions.base import FunctionBase
@@ -56,13 +61,15 @@ class FunctionExercise(FunctionBase):
         return values
 
     def validate(self) -> None:
+        self._validate_members()
         super().validate()
         cases = self.cases()
+        self._validate_inputs(cases)
         for name in self.differentiable:
-            if len(self.results) > 1 or any(name not in x.inputs for x in cases):
+            if len(self.results) > 1 or any(_kind(x, name) != "f" for x in cases):
                 raise ValueError(
-                    f"differentiable names {name!r}. It needs one result, and an input "
-                    "of that name in every case."
+                    f"differentiable names {name!r}. It needs one result, and an array "
+                    "of floats by that name in every case."
                 )
         for switch in self.switches:
             if switch in self.mistakes and not self._has_effect(switch, cases):
@@ -70,6 +77,36 @@ class FunctionExercise(FunctionBase):
                     f"The mistake {switch!r} changes no result, so a solution that "
                     "makes it would pass. Check its name in model(), or add a case."
                 )
+
+    def _validate_members(self) -> None:
+        optional = ["mistakes", "results", "differentiable"]
+        for name in vars(type(self)).keys() - set(dir(FunctionExercise)):
+            if meant := difflib.get_close_matches(name, optional, cutoff=0.8):
+                raise ValueError(f"{name} would be ignored. Did you mean {meant[0]}?")
+        for name in optional[1:]:
+            if isinstance(value := getattr(self, name), str):
+                raise TypeError(f"{name} is a tuple. Add a comma: ({value!r},).")
+        first, *others = inspect.signature(self.model).parameters
+        if re.search(rf"\(\s*{first}\b", self.signature):
+            raise TypeError(f"Write model(self, bugs, {', '.join([first, *others])}).")
+
+    def _validate_inputs(self, cases: list[Case]) -> None:
+        """A solution gets the inputs by position, and integers stay integers."""
+        calls = re.findall(r"\w\(([^()]*)\)", self.signature)
+        lists = [re.findall(r"(?:^|,)\s*(\w+)", call) for call in calls]
+        for i, case in enumerate(cases):
+            given = list(case.inputs)
+            if not any(names[: len(given)] == given for names in lists):
+                raise ValueError(
+                    f"Case {i} passes {', '.join(given)}, in that order, but the "
+                    f"signature is {self.signature!r}. Make the two agree."
+                )
+            for name in given:
+                if _kind(case, name) == "i" and "f" in (_kind(x, name) for x in cases):
+                    raise TypeError(
+                        f"{name} holds integers in case {i}, and floats in another. "
+                        "Write 1.0 for 1."
+                    )
 
     def _has_effect(self, switch: str, cases: list[Case]) -> bool:
         """Whether a switch changes some result, alone or beside another."""
@@ -87,3 +124,9 @@ class FunctionExercise(FunctionBase):
     def reword(self, findings: list[Finding]) -> list[Finding]:
         """The findings, with whatever only this exercise can add."""
         return findings
+
+
+def _kind(case: Case, name: str) -> str | None:
+    """NumPy's letter for the type of an input, if it is an array."""
+    x = case.inputs.get(name)
+    return x.dtype.kind if isinstance(x, np.ndarray) else None

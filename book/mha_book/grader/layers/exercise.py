@@ -44,6 +44,9 @@ class LayerExercise(FunctionExercise):
     attends = True
     constants = attention.CONSTANTS
 
+    def _validate_inputs(self, cases: list[Case]) -> None:
+        """Nothing to hold: a layer's case may describe a run of several calls."""
+
     def __init__(self, solution: Any) -> None:
         super().__init__(solution)
         self.layers: dict[Sizes, Layer] = {}  # empty if the solution is a function
