@@ -30,7 +30,11 @@ def seeded():
 
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` imports only files with GPU tests, so it needs few libraries."""
-    if config.option.markexpr != "gpu" or not collection_path.match("test_*.py"):
+    if config.option.markexpr != "gpu":
+        return None
+    if collection_path.match("tests/pretrained"):  # its conftest imports transformers
+        return True
+    if not collection_path.match("test_*.py"):
         return None
     folder = collection_path.parent.relative_to(Path(__file__).parent).as_posix()
     source = collection_path.read_text("utf-8")

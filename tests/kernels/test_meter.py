@@ -160,7 +160,9 @@ def test_unchecked_as_in_a_cuda_graph_the_kernels_stay_inside_their_tensors(
     qkv = random_qkv(1, 1, 1, 50, 50)
     for offsets in ([0, 999], [-99, 20], [50, 30, 7, 40], [25]):
         with override(**dict.fromkeys(["forward", "dq", "dk_dv"], Tiles(16, 16))):
-            assert count_bytes(lambda x=offsets: train(qkv, cu_seqlens=x)).read["q"]
+            traffic = count_bytes(lambda x=offsets: train(qkv, cu_seqlens=x))
+        assert list(traffic.programs.values()) == [4, 4, 4]
+        assert bool(traffic.read["q"]) == (len(offsets) > 1)  # [25] holds no sequence
 
 
 def test_a_cards_own_tiles_and_splits():
