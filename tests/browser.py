@@ -1,6 +1,9 @@
 """Fixtures that drive Chromium. Each page fails its test on any console error."""
 
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -87,9 +90,30 @@ def open_page(chromium):
     assert not faults
 
 
+@pytest.fixture(scope="session")
+def widget_server(tmp_path_factory):
+    """On file://, Chromium sometimes loses localStorage across a quick reload."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path != "/favicon.ico":
+                return super().do_GET()
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    handler = partial(Handler, directory=tmp_path_factory.getbasetemp())
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
 @pytest.fixture
-def open_widget(open_page, tmp_path):
-    """open_widget(widget, **as for open_page) -> Page, from its to_html() on file://."""
+def open_widget(open_page, tmp_path, widget_server):
+    """open_widget(widget, **as for open_page) -> Page, from its to_html()."""
 
     def open_widget(widget, **options):
         path = tmp_path / f"widget{len(list(tmp_path.iterdir()))}.html"
@@ -98,7 +122,7 @@ def open_widget(open_page, tmp_path):
             f'<meta charset="utf-8">{widget.to_html()}',
             "utf-8",
         )
-        page = open_page(path.as_uri(), **options)
+        page = open_page(f"{widget_server}/{tmp_path.name}/{path.name}", **options)
         page.wait_for_selector("[data-ready]")
         settle(page)
         return page

@@ -1,5 +1,6 @@
 import json
 import re
+from urllib.parse import urljoin
 
 import pytest
 
@@ -80,7 +81,7 @@ def reload(page, script=None):
 def visit(page, cards, path):
     """Another edition of the page, in the same browser."""
     path.write_text(f'<meta charset="utf-8">{FlashCards(cards).to_html()}', "utf-8")
-    page.goto(path.as_uri())
+    page.goto(urljoin(page.url, path.name))
     page.wait_for_selector("[data-ready]")
 
 
