@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -90,25 +91,28 @@ def open_page(chromium):
     assert not faults
 
 
-@pytest.fixture(scope="session")
-def widget_server(tmp_path_factory):
-    """On file://, Chromium sometimes loses localStorage across a quick reload."""
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
 
-    class Handler(SimpleHTTPRequestHandler):
-        def do_GET(self):
-            if self.path != "/favicon.ico":
-                return super().do_GET()
-            self.send_response(204)
-            self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    handler = partial(Handler, directory=tmp_path_factory.getbasetemp())
+@contextmanager
+def serving(folder):
+    """Serve a folder on loopback, and give its address."""
+    handler = partial(QuietHandler, directory=folder)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def widget_server(tmp_path_factory):
+    """On file://, Chromium sometimes loses localStorage across a quick reload."""
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "favicon.ico").touch()  # a 404 would be a console error
+    with serving(folder) as url:
+        yield url
 
 
 @pytest.fixture
